@@ -1,0 +1,1 @@
+"""Files to exams, tables and dataset layouts to records, splits, and synthetic phantoms."""

@@ -1,0 +1,100 @@
+"""Finding the exams in a folder that has no table."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mskmri.data import dicom, formats
+from mskmri.data.exam import walk
+from mskmri.data.geometry import PLANES
+from mskmri.data.records import Record
+from mskmri.errors import UserError
+
+OUTPUT_MARKER = ".mskmri-output"  # results written among the exams are not taken for exams by the next run
+
+
+@dataclass
+class _Folder:
+    path: Path
+    volumes: list[Path] = field(default_factory=list)
+    dicoms: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # study -> file names
+    has_images: bool = False
+    children: list[_Folder] = field(default_factory=list)
+    # Of the whole subtree: one instance of each study, which shows when two folders are copies.
+    studies: dict[str, str] = field(default_factory=dict)
+    has_volumes: bool = False
+
+    def files_of(self, study: str) -> list[Path]:
+        own = [self.path / name for name in (*self.dicoms.get(study, []), *self.dicoms.get("", []))]
+        return own + [file for child in self.children if study in child.studies for file in child.files_of(study)]
+
+
+def _survey(root: Path, plane: str | None) -> _Folder:
+    folders: dict[Path, _Folder] = {}
+    for path, names in walk(root):
+        other_plane = plane and path.name in PLANES and path.name != plane and (path.parent / plane).is_dir()
+        if path != root and (path.parent not in folders or other_plane or (path / OUTPUT_MARKER).exists()):
+            continue
+        folder = folders[path] = _Folder(path)
+        if path != root:
+            folders[path.parent].children.append(folder)
+        for file in (path / name for name in names):
+            if formats.reader_for(file) or file.suffix.lower() == ".zip":
+                folder.volumes.append(file)
+            elif file.suffix.lower() in formats.IMAGE_SUFFIXES:
+                folder.has_images = True
+            elif file.is_file() and dicom.looks_like_dicom(file):
+                study, instance = dicom.identify(file) or ("", "")
+                folder.dicoms[study].append(file.name)
+                if study:
+                    folder.studies[study] = min(instance, folder.studies.get(study, instance))
+    for folder in reversed(folders.values()):
+        folder.has_volumes = bool(folder.volumes) or any(child.has_volumes for child in folder.children)
+        for child in folder.children:
+            folder.studies = child.studies | folder.studies
+    return folders[root]
+
+
+def _exams(folder: _Folder, done: frozenset[str], depth: int) -> Iterator[tuple[Path, str, list[Path] | None]]:
+    """(path, name suffix, files) for each exam. A study is the smallest folder that holds all of it."""
+    holders: dict[str, list[_Folder]] = defaultdict(list)
+    for child in folder.children:
+        for study in child.studies:
+            holders[study].append(child)
+    remaining = [study for study in folder.studies if study not in done]
+    copied = {study for study in remaining if len({c.studies[study] for c in holders[study]}) < len(holders[study])}
+    here = [s for s in remaining if s in folder.dicoms or (len(holders[s]) > 1 and s not in copied)]
+    if len(folder.studies) == len(remaining) == 1 and (here or (depth and not copied)) and not folder.has_volumes:
+        yield folder.path, "", None
+        return
+
+    found = [(file, "", None) for file in folder.volumes]
+    found += [
+        (folder.path, f" (study {i})" if len(here) > 1 else "", folder.files_of(study))  # type: ignore[misc]
+        for i, study in enumerate(here, 1)
+    ]
+    below = [exam for child in folder.children for exam in _exams(child, done | set(here), depth + 1)]
+    is_empty = not (found or below or folder.studies)
+    if is_empty and (folder.has_images or folder.dicoms or depth == 1):  # an empty folder is reported, not skipped
+        yield folder.path, "", None
+    elif "" in folder.dicoms and not set(folder.dicoms) - {""}:
+        yield from ((folder.path / name, "", None) for name in folder.dicoms[""])
+    yield from found + below
+
+
+def find_exams(path: Path, plane: str | None = None) -> list[Record]:
+    """One record for each exam at or under `path`. Of sibling folders named after planes, only `plane` is searched."""
+    if not path.exists():
+        raise UserError(f"{path}: no such file or folder. Check --dataset_dir.")
+    if path.is_file():
+        return [Record(path.name, path)]
+    records = [
+        Record((path.resolve().name if exam == path else exam.relative_to(path).as_posix()) + suffix, exam, files=files)
+        for exam, suffix, files in _exams(_survey(path, plane), frozenset(), 0)
+    ]
+    if not records:
+        raise UserError(f"{path} holds no exams (DICOM, zip, NIfTI, NRRD, .npy, .pck or folders of slice images).")
+    return sorted(records, key=lambda record: formats.natural_key(Path(record.exam)))

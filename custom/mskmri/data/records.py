@@ -1,0 +1,78 @@
+"""A record is one exam with what the dataset says about it. Labels become class numbers here."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mskmri.errors import UserError
+
+SPLITS = ("train", "val", "test")
+_SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+
+
+@dataclass
+class Record:
+    exam: str  # the name in every output: its path, relative to the table or folder
+    image: Path
+    label: int | None = None
+    patient: str | None = None
+    split: str | None = None
+    series: str | None = None
+    files: list[Path] | None = None  # set where `image` holds several studies
+    columns: dict[str, str] = field(default_factory=dict)  # the table's whole row
+    row: int | None = None
+
+    @property
+    def where(self) -> str:
+        return self.exam if self.row is None else f"row {self.row} ({self.exam})"
+
+    @property
+    def group(self) -> str:
+        """What must stay within one split: the patient or, if that is unknown, the exam."""
+        return f"patient {canonical(self.patient)}" if self.patient else f"exam {self.exam}"
+
+    def as_item(self) -> dict[str, Any]:
+        """The input of the bundle's preprocessing."""
+        return {"image": self.image, "series": self.series, "files": self.files}
+
+
+def canonical(value: object) -> str:
+    """One spelling for what a spreadsheet may have saved as `007`, `7` or `7.0`, or in another case."""
+    text = " ".join(str(value).split()).casefold()
+    whole = re.fullmatch(r"\+?0*(\d+)(?:[.,]0{1,2})?", text)
+    return whole[1] if whole else text
+
+
+def parse_split(value: str) -> str:
+    split = _SPLIT_SPELLINGS.get(value.lower(), value.lower())
+    if split not in SPLITS:
+        raise UserError(f"the split {value!r} is not one of {', '.join(SPLITS)}")
+    return split
+
+
+class Labels:
+    """Turns a label into a class number: through `label_map`, as a class name, or as a class number, in that order."""
+
+    def __init__(self, classes: Sequence[str], label_map: Mapping[Any, Any] | None = None) -> None:
+        self.classes = list(classes)
+        self._numbers = {str(i): i for i in range(len(classes))} | {canonical(c): i for i, c in enumerate(classes)}
+        if all(canonical(name).isdigit() for name in classes):  # classes named 1, 2, 3 have no class 0
+            self._numbers = {canonical(name): i for i, name in enumerate(classes)}
+        if unknown := [str(target) for target in (label_map or {}).values() if canonical(target) not in self._numbers]:
+            raise UserError(f"--label_map leads to {', '.join(unknown)}, but the classes are {', '.join(classes)}.")
+        self._numbers |= {canonical(key): self._numbers[canonical(target)] for key, target in (label_map or {}).items()}
+
+    def get(self, value: object) -> int | None:
+        return self._numbers.get(canonical(value))
+
+    def __call__(self, value: object) -> int:
+        if (number := self.get(value)) is not None:
+            return number
+        if not str(value).strip():
+            raise UserError("the label is empty; fill it in or remove the row")
+        known = ", ".join(f"{i} or {name}" for i, name in enumerate(self.classes))
+        raise UserError(f"the label {str(value)!r} is none of: {known}; correct it, or give --classes or --label_map")

@@ -1,0 +1,56 @@
+"""The little that the rest of the package needs to know about `torchrun`. Each call also works in one process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def gather(value: T) -> list[T]:
+    """Every process's `value`, in rank order."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_first_process(action: Callable[[], T]) -> T:
+    """Run `action` once, while the other processes wait, and give all of them its result."""
+    values: list[Any] = gather(action() if rank() == 0 else None)
+    return values[0]
+
+
+def process_device() -> torch.device:
+    """This process's GPU, or the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def join_process_group() -> None:
+    if not dist.is_initialized():
+        if (device := process_device()).type == "cuda":
+            torch.cuda.set_device(device)
+        # Decoding a cohort can keep one process waiting for another far beyond the default limit.
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=3))
+
+
+def leave_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
