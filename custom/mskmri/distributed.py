@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from mskmri.errors import UserError
+
 T = TypeVar("T")
 
 
@@ -31,9 +33,19 @@ def gather(value: T) -> list[T]:
 
 
 def on_first_process(action: Callable[[], T]) -> T:
-    """Run `action` once, while the other processes wait, and give all of them its result."""
-    values: list[Any] = gather(action() if rank() == 0 else None)
-    return values[0]
+    """Run `action` once, while the other processes wait, and give all of them its result or its error."""
+    if world_size() == 1:
+        return action()
+    outcome: list[Any] = [None]
+    if rank() == 0:
+        try:
+            outcome[0] = action()
+        except UserError as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]
 
 
 def process_device() -> torch.device:

@@ -12,6 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mskmri.errors import UserError
+
+OUTPUT_MARKER = ".mskmri-output"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -30,8 +33,22 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: Any, *, durable: bool = True) -> None:
-    with replacing(path, durable=durable) as scratch:
+def output_folder(folder: str | os.PathLike) -> Path:
+    """Make `folder`. If it is new, mark it, so that results written among exams are never taken for exams."""
+    folder = Path(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not any(folder.iterdir()):
+            (folder / OUTPUT_MARKER).touch()
+    except OSError as error:
+        raise UserError(f"nothing can be written to {folder} ({error.strerror}). Choose another output folder.") from None
+    return folder
+
+
+def write_json(path: Path, content: Any, *, private: bool = False) -> None:
+    """A `private` file belongs to the cache: it is readable by its owner only, and not worth waiting for the disk."""
+    with replacing(path, durable=not private) as scratch:
+        scratch.touch(mode=0o600 if private else 0o666)
         scratch.write_text(json.dumps(content, indent=4, allow_nan=False) + "\n")
 
 
@@ -49,6 +66,15 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, An
         writer = csv.DictWriter(file, columns, extrasaction="ignore")
         writer.writeheader()
         writer.writerows(map(as_text, rows))
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """The rows that `write_csv` was given, as text."""
+    with path.open(newline="", encoding="utf-8") as file:
+        return [
+            {key: text[1:] if text[:1] == "'" and text[1:].startswith(_FORMULA_STARTS) else text for key, text in row.items()}
+            for row in csv.DictReader(file)
+        ]
 
 
 def file_sha256(path: Path) -> str:

@@ -12,8 +12,7 @@ from mskmri.data.exam import walk
 from mskmri.data.geometry import PLANES
 from mskmri.data.records import Record
 from mskmri.errors import UserError
-
-OUTPUT_MARKER = ".mskmri-output"  # results written among the exams are not taken for exams by the next run
+from mskmri.files import OUTPUT_MARKER
 
 
 @dataclass

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from mskmri.data import tables
-from mskmri.data.discovery import OUTPUT_MARKER, find_exams
+from mskmri.data.discovery import find_exams
 from mskmri.data.exam import is_clutter
 from mskmri.data.records import Labels, Record, canonical, parse_split
 from mskmri.errors import UserError
+from mskmri.files import OUTPUT_MARKER
 
 MRNET_TASKS = ("acl", "meniscus", "abnormal")
 _MRNET_VALIDATION_SHARE = 120 / 1130
@@ -28,9 +29,12 @@ class Listing:
     records: list[Record] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     validation_share: float | None = None  # where a paper fixes it
+    split: str = "all"  # the one that `records` has been narrowed to
 
     def checked(self) -> Listing:
-        tables.raise_problems(self.source or "", self.problems)
+        if self.source is None:
+            raise UserError("no dataset was given. Add --dataset_dir with the folder of your exams.")
+        tables.raise_problems(self.source, self.problems)
         return self
 
 
@@ -43,8 +47,14 @@ def list_dataset(
     columns: Mapping[str, str] | None = None,
     plane: str = "sagittal",
     task: str = "acl",
+    series: object = None,
 ) -> Listing:
-    """The labelled exams of a dataset. With neither `dataset_dir` nor `labels` it is empty."""
+    """The labelled exams of a dataset. With neither `dataset_dir` nor `labels` it is empty.
+
+    Args:
+        task: which of MRNet's labels to use.
+        series: the series of each DICOM study for which the table names none.
+    """
     if dataset_dir is None and labels is None:
         return Listing()
     root = Path(dataset_dir or ".")
@@ -58,8 +68,15 @@ def list_dataset(
         listing = _kneemri(kneemri, Labels(classes, label_map or binary))
     else:
         listing = _class_folders(root, parse, plane)
+    _name_series(listing.records, series)
     _drop_repeats(listing, parse)
     return listing
+
+
+def _name_series(records: list[Record], series: object) -> list[Record]:
+    for record in records if series is not None else ():
+        record.series = record.series or str(series)
+    return records
 
 
 def list_unlabelled(
@@ -70,13 +87,14 @@ def list_unlabelled(
     label_map: Mapping[Any, Any] | None = None,
     columns: Mapping[str, str] | None = None,
     plane: str | None = None,
-) -> list[Record]:
+    series: object = None,
+) -> Listing:
     """The exams to predict: the rows of a table, or everything at or under `dataset_dir`."""
     root = Path(dataset_dir or ".")
     if (labels is not None or root.suffix.lower() in tables.TABLE_SUFFIXES) and (table := find_table(root, labels)):
         records, problems = tables.read_table(table, Labels(classes, label_map), columns, strict=False)
-        return Listing(table, "table", records, problems).checked().records
-    return [] if dataset_dir is None else find_exams(root, plane)
+        return Listing(table, "table", _name_series(records, series), problems)
+    return Listing() if dataset_dir is None else Listing(root, "exams", _name_series(find_exams(root, plane), series))
 
 
 def find_table(root: Path, labels: Path | str | None) -> Path | None:
@@ -112,7 +130,7 @@ def _add(listing: Listing, record: Record, parse: Labels, label: str) -> None:
     except UserError as error:
         listing.problems.append(f"{record.where}: {error}")
     if not record.image.exists():
-        listing.problems.append(f"{record.where}: no such file: {record.image}; download or unpack it again")
+        listing.problems.append(f"{record.where}: {tables.MISSING}: {record.image}; download or unpack it again")
     listing.records.append(record)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -25,9 +25,10 @@ def linked_groups(*keys: Sequence[str]) -> list[int]:
     return connected_components(links, directed=False)[1].tolist()
 
 
-def stratified_split(labels: Sequence[int], groups: Sequence[int], shares: Mapping[Part, float], seed: int) -> list[Part]:
+def stratified_split(labels: Sequence[int], groups: Sequence[int], shares: Mapping[Part, float], seed: int, present: Collection[tuple[Part, int]] = ()) -> list[Part]:
     """Each exam's part. Parts get their `shares` of each class, and every class if it has enough groups.
 
+    `present` names the (part, class) pairs that are already served by exams outside these.
     scikit-learn's grouped splitter makes equal folds only, and may leave a rare class out of one.
     """
     totals = Counter(labels)
@@ -43,6 +44,8 @@ def stratified_split(labels: Sequence[int], groups: Sequence[int], shares: Mappi
     chosen: dict[int, Part] = {}
     for group in order:
         label, size = rarest[group], members[group][rarest[group]]
-        chosen[group] = min(filled, key=lambda p: (filled[p][label] > 0, (filled[p][label] + size / 2) / shares[p]))
+        chosen[group] = min(
+            filled, key=lambda p: (filled[p][label] > 0 or (p, label) in present, (filled[p][label] + size / 2) / shares[p])
+        )
         filled[chosen[group]] += members[group]
     return [chosen[group] for group in groups]

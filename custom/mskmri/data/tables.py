@@ -22,6 +22,7 @@ from mskmri.files import read_json
 
 COLUMNS = ("image", "label", "patient_id", "split", "series")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json")
+MISSING = "no such file or folder"
 _SURPLUS = "\0"  # key of a row's cells beyond the header
 _NOT_AVAILABLE = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-", "?"}
 
@@ -141,7 +142,7 @@ class _Locator:
         if len(matches) > 1:
             raise UserError(f"it could mean {' or '.join(sorted(m.name for m in matches))}; write the whole name")
         if not matches:
-            raise UserError(f"no such file or folder: {path}; paths are relative to the table")
+            raise UserError(f"{MISSING}: {path}; paths are relative to the table")
         return matches[0]
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,11 @@ MAX_VOXELS = 2**29
 MAX_SIDE = 4096
 MAX_FILES = 20_000
 MAX_UNPACKED_BYTES = 4 * 2**30
+
+
+class Grid(NamedTuple):
+    shape: tuple[int, ...]
+    affine: np.ndarray  # array index -> RAS millimetres
 
 
 @dataclass
@@ -29,6 +35,11 @@ class ExamInfo:
     patient: str | None = None
     notes: list[str] = field(default_factory=list)
     sources: list[tuple[Path, int | None]] = field(default_factory=list)  # DICOM (file, frame) along the last axis
+    other_sources: list[tuple[Path, int | None]] = field(default_factory=list)  # those of any further planes
+    # Set by `OrientSlices`:
+    grid: Grid | None = None  # as read
+    display: Grid | None = None  # as (slice, row, column)
+    fingerprint: str = ""
 
 
 @dataclass

@@ -1,0 +1,49 @@
+"""Data loaders that leave items as they are: exams differ in length, so there is nothing to stack."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+_MAX_WORKERS = 8
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def exam_loader(
+    dataset: Any,
+    *,
+    batches: Iterable[list[int]] | None = None,
+    device: torch.device | str = "cpu",
+    num_workers: int | None = None,
+) -> DataLoader:
+    """Yields single items or, with `batches`, lists of them.
+
+    Args:
+        device: where the network runs. Workers feed a GPU; on a CPU they would only take cores from the network.
+        num_workers: overrides that choice.
+    """
+    on_gpu = torch.device(device).type == "cuda"
+    if num_workers is None:
+        num_workers = spare_workers(len(dataset)) if on_gpu else 0
+    batching: dict[str, Any] = {"batch_size": None} if batches is None else {"batch_sampler": batches}
+    return DataLoader(
+        dataset,
+        **batching,
+        collate_fn=_unchanged,
+        num_workers=num_workers,
+        persistent_workers=bool(num_workers) and batches is not None,
+        pin_memory=on_gpu,
+        generator=torch.Generator(),  # or each epoch would draw from the generator that dropout uses
+    )
+
+
+def spare_workers(exams: int) -> int:
+    """As many processes as there are cores, if there are enough exams to repay starting them."""
+    workers = min(_MAX_WORKERS, torch.get_num_threads(), exams // 16)
+    return workers if workers > 1 else 0

@@ -1,0 +1,1 @@
+"""Predictions, and what evaluation makes of them: tables, metrics, figures and the report."""

@@ -1,0 +1,79 @@
+"""`predictions.csv`, written a row at a time, so that an interrupted batch keeps what it finished."""
+
+from __future__ import annotations
+
+import csv
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from mskmri import distributed
+from mskmri.bundle.model import Model
+from mskmri.console import log, progress
+from mskmri.errors import UserError, bullets
+from mskmri.evaluation.predict import DECIMALS, Prediction
+from mskmri.files import as_text, output_folder
+
+_SHOWN = 10
+
+
+class PredictionWriter:
+    """An evaluator's handler, or on its own through `start`, `add` and `finish`."""
+
+    def __init__(self, output_dir: str | os.PathLike, model: Model, heatmaps: bool = False) -> None:
+        self.path, self.classes = Path(output_dir) / "predictions.csv", model.classes
+        self.columns = ["exam", "status", "prediction", *(f"p_{name}" for name in self.classes), "label", "series"]
+        self.columns += ["heatmap", "message"] if heatmaps else ["message"]
+        self.refused: list[str] = []
+        self.counts: Counter[str] = Counter()
+
+    def attach(self, engine: Engine) -> None:
+        if distributed.rank() == 0:
+            engine.add_event_handler(Events.STARTED, lambda: self.start(len(engine.data_loader.dataset.data)))
+            engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: [self.add(p) for p in engine.state.output])
+            engine.add_event_handler(Events.COMPLETED, self.finish)
+
+    def start(self, total: int) -> None:
+        output_folder(self.path.parent)
+        for outdated in ("metrics.json", "report.html"):
+            self.path.with_name(outdated).unlink(missing_ok=True)
+        self.refused, self.counts = [], Counter()
+        self._write("w", dict(zip(self.columns, self.columns, strict=True)))
+        self._bar = progress(None, "Scoring", total=total)
+
+    def add(self, prediction: Prediction) -> None:
+        record = prediction.record
+        row = {"exam": record.exam, "status": "refused", "series": prediction.series, "message": prediction.message}
+        row |= {"label": "" if record.label is None else self.classes[record.label], "heatmap": prediction.heatmap}
+        if prediction.probabilities is None or prediction.predicted is None:
+            self.refused.append(f"{record.exam}: {prediction.message}")
+        else:
+            row |= {"status": "ok", "prediction": self.classes[prediction.predicted]}
+            row |= {f"p_{name}": f"{p:.{DECIMALS}f}" for name, p in zip(self.classes, prediction.probabilities, strict=True)}
+            self.counts[row["prediction"]] += 1
+            self.counts[""] += bool(prediction.notes)
+        self._write("a", row)
+        self._bar.update()
+
+    def finish(self) -> None:
+        self._bar.close()
+        scored = sum(self.counts[name] for name in self.classes)
+        found = ", ".join(f"{self.counts[name]} {name}" for name in self.classes)
+        noted = f" {self.counts['']} have a note in the message column." if self.counts[""] else ""
+        log.info(f"Scored {scored} of {scored + len(self.refused)} exams ({found}): {self.path}{noted}")
+
+    def raise_if_refused(self) -> None:
+        if self.refused:
+            more = [f"and {len(self.refused) - _SHOWN} more"] if len(self.refused) > _SHOWN else []
+            title = f"{len(self.refused)} refused, each with its reason in {self.path}:"
+            raise UserError(bullets(title, self.refused[:_SHOWN] + more))
+
+    def _write(self, mode: str, row: dict[str, Any]) -> None:
+        try:
+            with self.path.open(mode, newline="", encoding="utf-8", errors="replace") as file:
+                csv.DictWriter(file, self.columns, extrasaction="ignore").writerow(as_text(row))
+        except OSError as error:
+            raise UserError(f"{self.path} cannot be written ({error.strerror}). Close it, or give --output_dir.") from None

@@ -1,0 +1,1 @@
+"""TorchScript, ONNX and the archive, and running them."""

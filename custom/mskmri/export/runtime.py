@@ -1,0 +1,87 @@
+"""Opening a bundle or an exported file, ready to predict."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from mskmri.bundle.model import Model
+from mskmri.errors import UserError
+from mskmri.networks.cpu import fold_batch_norms
+
+DESCRIPTION = "model.json"  # its name inside an exported file
+
+
+class OnnxNetwork(nn.Module):
+    """An ONNX file that is called like the PyTorch network. It runs on the CPU."""
+
+    def __init__(self, path: Path) -> None:
+        import onnxruntime
+
+        super().__init__()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the next exam's reader
+        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        feed = {name.name: value.cpu().numpy() for name, value in zip(self.session.get_inputs(), inputs, strict=True)}
+        return torch.from_numpy(self.session.run(None, feed)[0])
+
+
+def _find(file: str | os.PathLike, bundle: str | os.PathLike | None) -> Path:
+    places = [Path(file), *([Path(bundle, file), Path(bundle, "models", file)] if bundle else [])]
+    if (path := next((place for place in places if place.is_file()), None)) is None:
+        raise UserError(f"{file}: no such file. `mskmri export` writes it, and it must be run again after training.")
+    if path.suffix not in (".ts", ".onnx"):
+        raise UserError(f"{file} is not an exported .ts or .onnx file. Leave out --model to use the bundle's weights.")
+    return path
+
+
+def _embedded_description(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix == ".ts":
+            with zipfile.ZipFile(path) as archive:
+                return json.loads(archive.read(next(n for n in archive.namelist() if n.endswith(f"/extra/{DESCRIPTION}"))))
+        import onnx
+
+        return json.loads({item.key: item.value for item in onnx.load(path).metadata_props}[DESCRIPTION])
+    except Exception as error:  # zipfile, protobuf and json each have their own kinds
+        raise UserError(f"{path} is damaged, or was not written by `mskmri export`. Export the bundle again.") from error
+
+
+def open_model(bundle: str | os.PathLike | None, file: str | os.PathLike | None = None) -> Model:
+    """The bundle's model or, where the bundle has none, the one that an exported `file` describes.
+
+    Raises:
+        UserError: `file` was exported from other weights, or with another threshold, than the bundle has now.
+    """
+    if file is None:
+        return Model.in_bundle(bundle or ".")
+    path = _find(file, bundle)
+    exported = Model.described_by(_embedded_description(path), path)
+    if bundle is None or not (current := Model.in_bundle(bundle)).is_trained:
+        return exported
+    if current.identity != exported.identity:
+        raise UserError(
+            f"{path} is stale: it was exported from other weights, or with another threshold, than {bundle} has now. "
+            "Run `mskmri export` again."
+        )
+    return current
+
+
+def runnable(model: Model, file: str | os.PathLike | None = None, device: torch.device | str = "cpu") -> nn.Module:
+    """The network in its fastest exact form, or the exported `file`."""
+    if file is not None:
+        path = _find(file, model.bundle)
+        return OnnxNetwork(path) if path.suffix == ".onnx" else torch.jit.load(path, map_location=device).eval()
+    network = model.network()
+    for encoder in network.encoders():
+        fold_batch_norms(encoder.backbone)
+    return network.requires_grad_(False).to(device)

@@ -1,0 +1,1 @@
+"""Slice encoder -> optional slice weighting -> pooling over slices and head -> calibration."""

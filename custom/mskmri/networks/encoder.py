@@ -1,0 +1,162 @@
+"""The slice encoder: any timm backbone, on grey slices."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
+
+from mskmri.errors import UserError
+from mskmri.networks.backbones import ClassTokenBlock, centre_classifier, create_backbone
+from mskmri.networks.cpu import LinearAsConvolution
+
+OUTPUTS = ("pooled", "classifier", "patches")
+_PIXELS_PER_THREAD = 160_000  # a chunk of this size stays in the processor's cache
+_GPU_CHUNK = 128
+
+
+class SliceEncoder(nn.Module):
+    """Slices (N, 1, H, W) in [0, 1] -> `features` -> maps (N, C, h, w) -> `embed` -> (N, L, `out_features`).
+
+    Slices are normalised as the backbone's weights expect. A transformer's tokens are a map of (N, C, tokens, 1).
+
+    Args:
+        backbone: a timm name, or a factory of a module with timm's `forward_features` and `forward_head`, which is
+            called with `pretrained`.
+        image_size: the side of a slice. A ViT's position embeddings are resampled to it.
+        pretrained: download the weights (True), read them from a file, or start from random ones (False).
+        output: "pooled" is the backbone's own pooling, and "classifier" its ImageNet layer on top of that; L is 1.
+            "patches" keeps every position of the map, L of them.
+        freeze: train nothing in the backbone.
+        freeze_norm: keep BatchNorm's pretrained statistics. Otherwise each exam is normalised by its own.
+    """
+
+    __jit_ignored_attributes__ = ("compiled",)
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(
+        self,
+        backbone: str | Callable[..., nn.Module],
+        *,
+        image_size: int = 224,
+        pretrained: bool | str | os.PathLike = True,
+        output: str = "pooled",
+        freeze: bool = False,
+        freeze_norm: bool = True,
+    ) -> None:
+        super().__init__()
+        if output not in OUTPUTS:
+            raise UserError(f"the encoder's output {output!r} is not one of {', '.join(OUTPUTS)}.")
+        options = {} if output == "classifier" else {"num_classes": 0}
+        self.backbone: Any = (
+            create_backbone(backbone, pretrained, image_size, **options)
+            if isinstance(backbone, str)
+            else backbone(pretrained=pretrained)
+        )
+        if output == "classifier" and pretrained:
+            centre_classifier(self.backbone)
+        config = getattr(self.backbone, "pretrained_cfg", {})
+        self.register_buffer("mean", torch.tensor(config.get("mean", [0.0])).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(config.get("std", [1.0])).view(1, -1, 1, 1))
+        self.image_size, self.fixed_size = image_size, bool(config.get("fixed_input_size"))
+        self.patches, self.freeze, self.freeze_norm = output == "patches", freeze, freeze_norm
+        self.prefix_tokens = int(getattr(self.backbone, "num_prefix_tokens", 0))
+        self.channels_last = getattr(self.backbone, "output_fmt", "") == "NHWC"
+        self.recompute_above = 0  # if set, larger inputs are recomputed in the backward pass, this many slices at a time
+        self.compiled: Callable[[torch.Tensor], torch.Tensor] | None = None
+        if not self.patches and ClassTokenBlock.fits(self.backbone):
+            self.backbone.blocks[-1] = ClassTokenBlock(self.backbone.blocks[-1])
+        self.backbone.requires_grad_(not freeze)
+        for parameter in self.backbone.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+
+        self.eval()
+        try:
+            with torch.no_grad():
+                native = self.backbone.forward_features(self._normalised(torch.zeros(1, 1, image_size, image_size)))
+                self.has_tokens = native.dim() == 3
+                self.out_features = int(self.embed(self._as_maps(native)).shape[2])
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(f"the backbone cannot take slices of {image_size} pixels ({error}). Change --image_size.") from error
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode and not self.freeze)
+        if mode and self.freeze_norm:
+            for module in self.modules():
+                if isinstance(module, _BatchNorm):
+                    module.eval()
+        return self
+
+    def forward(self, slices: torch.Tensor) -> torch.Tensor:
+        return self.embed(self.features(slices))
+
+    def features(self, slices: torch.Tensor) -> torch.Tensor:
+        if torch.jit.is_scripting():
+            return torch.cat([self.maps(chunk) for chunk in slices.split(128 if slices.is_cuda else 4)])
+        return self.maps(slices) if torch.jit.is_tracing() else self._in_chunks(slices)
+
+    def embed(self, maps: torch.Tensor) -> torch.Tensor:
+        if self.patches:
+            return maps.flatten(2).transpose(1, 2)[:, self.prefix_tokens if self.has_tokens else 0 :]
+        if self.has_tokens:
+            maps = maps[:, :, :, 0].transpose(1, 2)
+        elif self.channels_last:
+            maps = maps.permute(0, 2, 3, 1)
+        return self.backbone.forward_head(maps).unsqueeze(1)
+
+    def _normalised(self, slices: torch.Tensor) -> torch.Tensor:
+        if self.fixed_size and (slices.shape[2] != self.image_size or slices.shape[3] != self.image_size):
+            slices = F.interpolate(slices, [self.image_size, self.image_size], mode="bicubic")
+        return ((slices - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+    def _as_maps(self, native: torch.Tensor) -> torch.Tensor:
+        if self.has_tokens:
+            return native.transpose(1, 2).unsqueeze(3)
+        return native.permute(0, 3, 1, 2) if self.channels_last else native
+
+    def maps(self, slices: torch.Tensor) -> torch.Tensor:
+        """`features` in one call to the backbone."""
+        return self._as_maps(self.backbone.forward_features(self._normalised(slices)))
+
+    @torch.jit.unused
+    def uses_exam_statistics(self) -> bool:
+        """Whether a slice's features now depend on the other slices that it is run with."""
+        return self.training and not self.freeze_norm and any(isinstance(m, _BatchNorm) for m in self.modules())
+
+    @torch.jit.unused
+    def _in_chunks(self, slices: torch.Tensor) -> torch.Tensor:
+        if type(slices) is not torch.Tensor:  # a MetaTensor would copy its metadata in every layer
+            slices = slices.as_subclass(torch.Tensor)
+        run, learning = self.compiled or self.maps, self.training and torch.is_grad_enabled()
+        if self.uses_exam_statistics():
+            return run(slices)
+        size = len(slices) if learning else _GPU_CHUNK
+        on_cpu = slices.device.type == "cpu" and not self.compiled
+        if on_cpu:
+            size = max(1, _PIXELS_PER_THREAD * torch.get_num_threads() // slices[0].numel())
+        if learning and 0 < self.recompute_above < len(slices):
+            chunks = slices.split(min(size, self.recompute_above))
+            return torch.cat([checkpoint(run, chunk, use_reentrant=False) for chunk in chunks])
+        with LinearAsConvolution() if on_cpu and self.has_tokens and not learning else nullcontext():
+            return torch.cat([run(chunk) for chunk in slices.tensor_split(-(-len(slices) // size))])
+
+    @torch.jit.unused
+    def compile_backbone(self, **options: Any) -> None:
+        """`torch.compile` the backbone once for every slice count."""
+        compiled = torch.compile(self.maps, **options)
+
+        def run(slices: torch.Tensor) -> torch.Tensor:
+            torch._dynamo.maybe_mark_dynamic(slices, 0)
+            return compiled(slices)
+
+        self.compiled = run

@@ -1,0 +1,1 @@
+"""From an exam to the network's input, and augmentation."""

@@ -1,0 +1,58 @@
+"""Augmentation of a whole exam at once, on whichever device holds it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from monai.transforms import Randomizable, Transform
+
+
+class RandSliceAugment(Randomizable, Transform):
+    """One random affine, flip, brightness and contrast for all slices of a stack, so that they stay aligned.
+
+    Takes (1, S, H, W) in [0, 1]. The defaults are the shoulder paper's.
+
+    Args:
+        rotation: the largest angle, in degrees.
+        scale: the zoom lies within 1 - `scale` and 1 + `scale`; likewise `brightness` and `contrast`.
+        shift: the largest shift, as a share of the side.
+        flip: the probability of a left-right flip.
+        reverse: the probability of reversing the slice order, which varies between exams and between sides.
+    """
+
+    def __init__(
+        self,
+        *,
+        rotation: float = 15,
+        scale: float = 0.1,
+        shift: float = 0.1,
+        flip: float = 0.5,
+        brightness: float = 0.1,
+        contrast: float = 0.1,
+        reverse: float = 0.5,
+    ) -> None:
+        self.ranges = np.array([math.radians(rotation), scale, 2 * shift, 2 * shift, brightness, contrast])
+        self.probabilities = np.array([flip, reverse])
+
+    def __call__(self, image: torch.Tensor, random: np.random.Generator | None = None) -> torch.Tensor:
+        """Draws from `random` if it is given, and otherwise from the transform's own state."""
+        draws = (random or self.R).random(8)
+        angle, zoom, dx, dy, brighter, sharper = ((2 * draws[:6] - 1) * self.ranges).tolist()
+        flip, reverse = (draws[6:] < self.probabilities).tolist()
+
+        cos, sin, side = math.cos(angle) / (1 + zoom), math.sin(angle) / (1 + zoom), -1 if flip else 1
+        height, width = image.shape[-2:]
+        x = torch.linspace(1 / width - 1, 1 - 1 / width, width, device=image.device) * side
+        y = torch.linspace(1 / height - 1, 1 - 1 / height, height, device=image.device)[:, None]
+        grid = torch.stack([cos * x + (dx - sin * y), sin * x + (dy + cos * y)], dim=-1)
+
+        stack = (image.flip(1) if reverse else image).float()
+        if image.device.type == "cpu":  # its kernel gives each thread whole entries of the batch
+            stack = stack.transpose(0, 1)
+        stack = F.grid_sample(stack, grid.expand(len(stack), -1, -1, -1), align_corners=False).view(image.shape)
+        gain = 1 + brighter
+        offset = stack.mean() * (-sharper * gain)  # contrast turns about the exam's mean
+        return torch.add(offset, stack, alpha=(1 + sharper) * gain, out=stack).clamp_(0, 1)

@@ -1,0 +1,167 @@
+"""From a volume on its own grid to a stack of square slices in [0, 1]. The affine follows every step."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from monai.config import KeysCollection
+from monai.data import MetaTensor
+from monai.transforms import MapTransform, Transform
+
+from mskmri.data import geometry
+from mskmri.data.volume import ExamInfo, Grid
+from mskmri.errors import UserError
+
+MAX_SLICES = 1024
+
+
+def _with(voxels: torch.Tensor, affine: np.ndarray | torch.Tensor, info: ExamInfo | None) -> MetaTensor:
+    return MetaTensor(voxels, affine=torch.as_tensor(affine), meta={} if info is None else {"exam": info})
+
+
+def _parts(image: torch.Tensor) -> tuple[torch.Tensor, np.ndarray, ExamInfo | None]:
+    if isinstance(image, MetaTensor):
+        return image.as_tensor(), image.affine.cpu().numpy(), image.meta.get("exam")
+    return image, np.eye(4), ExamInfo(has_geometry=False)
+
+
+def fingerprint(stack: np.ndarray) -> str:
+    """A hash of the pixels that is the same for any file format, axis order and slice order."""
+    slices = sorted(hashlib.sha256(np.ascontiguousarray(image, dtype=np.float32).data).digest() for image in stack)
+    return hashlib.sha256(b"".join(slices)).hexdigest()[:32]
+
+
+class OrientSlices(Transform):
+    """Permute and flip (1, X, Y, Z) to (1, slice, row, column) as a radiologist displays `plane`.
+
+    Nothing is interpolated, and an array without geometry is left as it is.
+
+    Args:
+        plane: by default, the one that the exam was loaded for.
+
+    Raises:
+        UserError: thick slices of another plane, or more than `MAX_SLICES`.
+    """
+
+    def __init__(self, plane: str | None = None) -> None:
+        self.plane = plane and geometry.check_plane(plane)
+
+    def __call__(self, image: torch.Tensor) -> MetaTensor:
+        tensor, affine, info = _parts(image)
+        voxels = tensor.reshape(tensor.shape[-3:]).cpu().numpy()
+        info = replace(info or ExamInfo(), grid=Grid(voxels.shape, affine))
+        if info.has_geometry:
+            if (plane := self.plane or info.plane) is None:
+                raise UserError("OrientSlices needs a plane, given to it or to the loader.")
+            axis = info.slice_axis if info.plane == plane else None
+            if axis is None:
+                axis, info.notes = geometry.slice_axis(affine, voxels.shape, plane, oblique=True)
+            voxels, affine = geometry.to_display(voxels, affine, plane, axis)
+        if len(voxels) > MAX_SLICES:
+            raise UserError(f"it has {len(voxels)} slices, past the limit of {MAX_SLICES}. Crop it to the joint.")
+        stack = np.array(voxels, dtype=np.float32, order="C")
+        info.display, info.fingerprint = Grid(stack.shape, affine), fingerprint(stack)
+        return _with(torch.from_numpy(stack)[None], affine, info)
+
+
+class ScaleExamIntensity(Transform):
+    """Map the exam's `lower` and `upper` percentiles to 0 and 1, and clip. Bit depth and gain then do not matter."""
+
+    _SAMPLE = 2**19  # percentiles of a larger exam come from evenly spaced rows and columns of every slice
+
+    def __init__(self, lower: float = 0.5, upper: float = 99.5) -> None:
+        self.percentiles = lower, upper
+
+    def __call__(self, image: torch.Tensor) -> MetaTensor:
+        tensor, affine, info = _parts(image)
+        step = max(1, int((tensor.numel() / self._SAMPLE) ** 0.5))
+        low, high = np.percentile(tensor[..., ::step, ::step].cpu().numpy(), self.percentiles).tolist()
+        if high <= low:  # nearly all background
+            low, high = tensor.min().item(), tensor.max().item()
+        return _with((tensor - low).div_(high - low or 1.0).clamp_(0, 1), affine, info)
+
+
+class ResizeSlices(Transform):
+    """Fit each slice into `size` x `size`, keeping its proportions in millimetres, centred on zeros."""
+
+    def __init__(self, size: int, mode: str = "bicubic") -> None:
+        self.size, self.mode = size, mode
+
+    def __call__(self, image: torch.Tensor) -> MetaTensor:
+        tensor, affine, info = _parts(image)
+        old = np.array(tensor.shape[-2:])
+        extent = old * geometry.spacings(affine)[1:]
+        # The small offset keeps an exact half from rounding differently after a header's loss of precision.
+        new = np.maximum(1, np.floor(self.size * extent / extent.max() + 0.5013)).astype(int)
+        if (new != old).any():
+            tensor = F.interpolate(tensor, new.tolist(), mode=self.mode, antialias=True).clamp_(0, 1)
+        top, left = before = (self.size - new) // 2
+        bottom, right = self.size - new - before
+        if (new != self.size).any():
+            tensor = F.pad(tensor, (left, right, top, bottom))
+        to_old = np.diag([1, *(old / new), 1])
+        to_old[1:3, 3] = (0.5 - before) * old / new - 0.5
+        return _with(tensor, affine @ to_old, info)
+
+
+class _OnKeys(MapTransform):
+    transform: Callable[[torch.Tensor], MetaTensor]
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        item = dict(data)
+        return item | {key: self.transform(item[key]) for key in self.key_iterator(item)}
+
+
+class OrientSlicesd(_OnKeys):
+    """Dictionary form of `OrientSlices`."""
+
+    def __init__(self, keys: KeysCollection, *, plane: str | None = None) -> None:
+        super().__init__(keys)
+        self.transform = OrientSlices(plane)
+
+
+class ScaleExamIntensityd(_OnKeys):
+    """Dictionary form of `ScaleExamIntensity`."""
+
+    def __init__(self, keys: KeysCollection, *, lower: float = 0.5, upper: float = 99.5) -> None:
+        super().__init__(keys)
+        self.transform = ScaleExamIntensity(lower, upper)
+
+
+class ResizeSlicesd(_OnKeys):
+    """Dictionary form of `ResizeSlices`."""
+
+    def __init__(self, keys: KeysCollection, *, size: int, mode: str = "bicubic") -> None:
+        super().__init__(keys)
+        self.transform = ResizeSlices(size, mode)
+
+
+class JoinPlanesd(MapTransform):
+    """Put the stacks under `keys` end to end as `name`, with their slice counts as "lengths".
+
+    The result has the first plane's affine and facts, and the series and notes of all.
+    """
+
+    def __init__(self, keys: KeysCollection, *, name: str = "image") -> None:
+        super().__init__(keys)
+        self.name = name
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        item = dict(data)
+        stacks = [item.pop(key) for key in self.keys]
+        infos: list[ExamInfo] = [stack.meta["exam"] for stack in stacks]
+        info = replace(
+            infos[0],
+            series=" | ".join(info.series for info in infos if info.series),
+            notes=[f"{info.plane}: {note}" for info in infos for note in info.notes],
+            other_sources=[source for info in infos[1:] for source in info.sources],
+        )
+        item[self.name] = _with(torch.cat([stack.as_tensor() for stack in stacks], dim=1), stacks[0].affine, info)
+        item["lengths"] = [stack.shape[1] for stack in stacks]
+        return item
