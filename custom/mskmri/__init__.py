@@ -24,7 +24,7 @@ _EXPORTS = {
     "data.prepared": "ExamDataset",
     "data.loading": "exam_loader",
     "data.cache": "ExamCache",
-    "data.cohort": "Cohort checked_cohort",
+    "data.cohort": "Cohort fit_for_training",
     "transforms.load": "LoadImageExamd LoadImagePlanesd",
     "transforms.slices": "OrientSlices OrientSlicesd ScaleExamIntensity ScaleExamIntensityd ResizeSlices ResizeSlicesd JoinPlanesd",
     "transforms.augment": "RandSliceAugment",

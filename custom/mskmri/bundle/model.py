@@ -104,6 +104,11 @@ class Model:
         return self.settings["plane"]
 
     @property
+    def backbone(self) -> str:
+        backbone = self.settings["backbone"]
+        return backbone if isinstance(backbone, str) else backbone["_target_"].rpartition(".")[2]
+
+    @property
     def recipe(self) -> dict[str, Any]:
         """The entries of the training config that differed from the bundle's train.json."""
         return self.description.get("recipe", {})

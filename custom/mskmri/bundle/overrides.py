@@ -24,7 +24,7 @@ from mskmri.errors import UserError, install_excepthook
 from mskmri.files import read_json
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_TEXT_SETTINGS = (*PATH_SETTINGS, "series", "classes", "group_by", "operating_class")
+TEXT_SETTINGS = (*PATH_SETTINGS, "series", "classes", "group_by", "operating_class")
 _FIXED_BY_TRAINING = ("backbone", "image_size", "plane", "classes")
 
 
@@ -123,7 +123,8 @@ def configure() -> None:
                 expected = f"needs {error}" if "could not" not in str(error) and "unpack" not in str(error) else "is malformed"
                 raise UserError(f"--{key} {expected}, and was given {value!r}.") from None
 
-    if context.variables_of(context.SCRIPTS, "run"):  # a host, which adds keys of its own, does not come through here
+    # A host, which adds keys of its own, comes through neither of these.
+    if context.variables_of(context.SCRIPTS, "run") or context.variables_of("mskmri.bundle.workflows", "open_workflow"):
         _refuse_unknown(parser, [key for key in overrides if key not in defaults and not re.search("#|::", key)], defaults)
     processes = int(os.environ.get("WORLD_SIZE", 1))
     if processes > 1 and not parser.get("multi_gpu"):
@@ -137,7 +138,7 @@ def _restore_text(parser: ConfigParser, overrides: Mapping[str, Any], arguments:
     for argument, following in zip(arguments, [*arguments[1:], "--"], strict=True):
         flag, equals, attached = argument.partition("=")
         key, text = flag[2:].replace("-", "_"), attached if equals else following
-        if flag.startswith("--") and key in _TEXT_SETTINGS and key in overrides and not text.startswith(("--", "'", '"')):
+        if flag.startswith("--") and key in TEXT_SETTINGS and key in overrides and not text.startswith(("--", "'", '"')):
             parser[key] = text
 
 

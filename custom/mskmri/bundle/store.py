@@ -16,12 +16,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from mskmri.bundle.workflows import copy_bundle
 from mskmri.errors import UserError
 from mskmri.files import output_folder
 
 MODEL_FILES = ("model.pt", "model.json", "split.csv", "dataset.json")
 EXPORTS = ("model.ts", "model.onnx", "model.int8.onnx")
-BUNDLE_PARTS = ("configs", "docs", "LICENSE")
 _INCOMING = ".incoming"
 
 
@@ -50,10 +50,8 @@ def publishing(bundle: Path, source: Path | None = None) -> Iterator[Path]:
     scratch = models / f".{uuid.uuid4().hex[:8]}"
     (scratch / "models").mkdir(parents=True)
     try:
-        for part in BUNDLE_PARTS if source else ():
-            if (path := Path(source or "", part)).exists():
-                copy = shutil.copytree if path.is_dir() else shutil.copyfile
-                copy(path, scratch / part)  # type: ignore[operator]
+        if source:
+            copy_bundle(source, scratch)
         yield scratch
         with FileLock(models / ".lock"):
             _move_into_place(bundle)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 from mskmri.console import aligned, log, some
 from mskmri.data.cache import Entry, ExamCache
@@ -161,11 +160,10 @@ class Cohort:
         return " (many exams share one DICOM PatientID: if it is a placeholder, add a patient_id column)"
 
 
-def checked_cohort(listing: Listing, cache: ExamCache, classes: Sequence[str], **options: Any) -> Cohort:
-    """A `Cohort` that is fit for training, or one error that lists every problem."""
-    cohort = Cohort(listing, cache, classes, **options)
-    raise_problems(listing.source or "", cohort.problems)
+def fit_for_training(cohort: Cohort) -> Cohort:
+    """`cohort`, or one error that lists every problem."""
+    raise_problems(cohort.listing.source or "", cohort.problems)
     if cohort.entries:
         log.info(cohort.summary())
-        cache.report()
+        cohort.cache.report()
     return cohort

@@ -182,7 +182,8 @@ def _class_folders(root: Path, parse: Labels, plane: str) -> Listing:
             f"{root} has no labels.csv, and is not MRNet, KneeMRI or a folder per class ({', '.join(parse.classes)}). "
             "Give a table with the columns image and label as --labels, or name the class folders with --classes."
         )
-    listing = Listing(root, "class folders")
+    is_kim = any(folder.name == "Partial-thickness tear" for folder, _ in folders)
+    listing = Listing(root, "Kim shoulder" if is_kim else "class folders")
     for folder, split in folders:
         if (label := _folder_label(folder.name, parse)) is None:
             listing.problems.append(f"the folder {folder.name} is not a class; move it, or give --classes or --label_map")
@@ -200,7 +201,6 @@ def _class_folders(root: Path, parse: Labels, plane: str) -> Listing:
 
 def _apply_test_list(listing: Listing, path: Path) -> None:
     """Kim's list has lines such as `../Total_RCT_dataset/Full-thickness tear/457 2`."""
-    listing.layout = "Kim shoulder"
     by_name = {record.image.parts[-2:]: record for record in listing.records}
     for record in listing.records:
         record.split = "train"

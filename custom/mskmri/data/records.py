@@ -35,6 +35,11 @@ class Record:
         """What must stay within one split: the patient or, if that is unknown, the exam."""
         return f"patient {canonical(self.patient)}" if self.patient else f"exam {self.exam}"
 
+    @property
+    def stem(self) -> str:
+        """A readable start for the name of a file about this exam."""
+        return re.sub(r"[^A-Za-z0-9]+", "_", self.exam).strip("_")[-60:] or "exam"
+
     def as_item(self) -> dict[str, Any]:
         """The input of the bundle's preprocessing."""
         return {"image": self.image, "series": self.series, "files": self.files}

@@ -19,6 +19,7 @@ from mskmri.evaluation.predict import Explanation, Prediction
 from mskmri.files import replacing
 
 VIEWER_BYTES = 12 * 10**6  # of slices in one page
+MAX_VIEWERS = 24
 _VIEWER_SIDE = 320
 _HEAT_SIDE = 80
 _LEVELS = np.arange(256)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -134,8 +135,9 @@ class EvaluationWriter:
         began, size, preprocessing = time.monotonic(), 0, self.model.preprocessing()
         for prediction in errors:
             if isinstance(exam := prepare(preprocessing, prediction.record), PreparedExam):
-                can_explain = self.explainer is not None and self.model.bundle is not None
-                explanation = self.explainer(exam, prediction.predicted)[1] if self.explainer and can_explain else None
+                explanation = None
+                with suppress(UserError):  # an exported file alone, or a backbone that has no maps
+                    explanation = self.explainer(exam, prediction.predicted)[1] if self.explainer else None
                 slices = exam.image[0, : exam.facts.slices].numpy()
                 case = pages.viewer_case(prediction, self.model.classes, slices, explanation)
                 if (size := size + case["bytes"]) > pages.VIEWER_BYTES:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import zipfile
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,22 @@ from mskmri.networks.cpu import fold_batch_norms
 DESCRIPTION = "model.json"  # its name inside an exported file
 
 
+@lru_cache(maxsize=1)  # the description is read from a session, and the network is wanted right after it
+def _session(path: Path, _changed: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the next exam's reader
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
 class OnnxNetwork(nn.Module):
     """An ONNX file that is called like the PyTorch network. It runs on the CPU."""
 
     def __init__(self, path: Path) -> None:
-        import onnxruntime
-
         super().__init__()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the next exam's reader
-        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self.session = _session(path.resolve(), path.stat().st_ctime_ns)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         feed = {name.name: value.cpu().numpy() for name, value in zip(self.session.get_inputs(), inputs, strict=True)}
@@ -44,14 +50,12 @@ def _find(file: str | os.PathLike, bundle: str | os.PathLike | None) -> Path:
     return path
 
 
-def _embedded_description(path: Path) -> dict[str, Any]:
+def embedded_description(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".ts":
             with zipfile.ZipFile(path) as archive:
                 return json.loads(archive.read(next(n for n in archive.namelist() if n.endswith(f"/extra/{DESCRIPTION}"))))
-        import onnx
-
-        return json.loads({item.key: item.value for item in onnx.load(path).metadata_props}[DESCRIPTION])
+        return json.loads(OnnxNetwork(path).session.get_modelmeta().custom_metadata_map[DESCRIPTION])
     except Exception as error:  # zipfile, protobuf and json each have their own kinds
         raise UserError(f"{path} is damaged, or was not written by `mskmri export`. Export the bundle again.") from error
 
@@ -65,7 +69,7 @@ def open_model(bundle: str | os.PathLike | None, file: str | os.PathLike | None 
     if file is None:
         return Model.in_bundle(bundle or ".")
     path = _find(file, bundle)
-    exported = Model.described_by(_embedded_description(path), path)
+    exported = Model.described_by(embedded_description(path), path)
     if bundle is None or not (current := Model.in_bundle(bundle)).is_trained:
         return exported
     if current.identity != exported.identity:
@@ -74,6 +78,14 @@ def open_model(bundle: str | os.PathLike | None, file: str | os.PathLike | None 
             "Run `mskmri export` again."
         )
     return current
+
+
+def open_path(path: str | os.PathLike) -> tuple[Model, Path | None]:
+    """The model in a bundle or an exported file, and that file. A file inside a bundle must match the bundle."""
+    if not (path := Path(path)).is_file():
+        return Model.in_bundle(path), None
+    bundle = path.resolve().parents[1] if path.resolve().with_name(DESCRIPTION).exists() else None
+    return open_model(bundle if bundle and path.resolve().parent.name == "models" else None, path), path
 
 
 def runnable(model: Model, file: str | os.PathLike | None = None, device: torch.device | str = "cpu") -> nn.Module:

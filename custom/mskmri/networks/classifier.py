@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -66,6 +67,10 @@ class ExamClassifier(nn.Module):
     def fit_combination(self, scores: torch.Tensor, labels: torch.Tensor) -> None:
         """Fit whatever `combine` takes from the validation exams."""
 
+    def first_plane(self) -> Any:
+        """The part with the `encoder`, `attention` and `head` that explanations look into."""
+        return self
+
     def encoders(self) -> list[SliceEncoder]:
         return [module for module in self.modules() if isinstance(module, SliceEncoder)]
 
@@ -94,16 +99,17 @@ class SliceClassifier(ExamClassifier):
     def features(self, slices: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
         return self.encoder.features(slices)
 
-    def embeddings(self, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
-        if self.attention is not None:
-            maps = self.attention(maps, lengths)
-        return self.encoder.embed(maps)  # (N, L, D)
-
-    def scores(self, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
+    def outputs(self, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
         if lengths is not None:
             lengths = lengths.flatten()
-        features, mask = by_exam(self.embeddings(maps, lengths), lengths)
-        return self.head(features, mask).reshape(features.shape[0], -1, self.num_classes)
+        if self.attention is not None:
+            maps = self.attention(maps, lengths)
+        features, mask = by_exam(self.encoder.embed(maps), lengths)
+        return self.head(features, mask)
+
+    def scores(self, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
+        outputs = self.outputs(maps, lengths)
+        return outputs.reshape(outputs.shape[0], -1, self.num_classes)
 
 
 def by_exam(embeddings: torch.Tensor, lengths: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor | None]:

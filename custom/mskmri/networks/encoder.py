@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, Self
 
@@ -34,6 +34,7 @@ class SliceEncoder(nn.Module):
         pretrained: download the weights (True), read them from a file, or start from random ones (False).
         output: "pooled" is the backbone's own pooling, and "classifier" its ImageNet layer on top of that; L is 1.
             "patches" keeps every position of the map, L of them.
+        normalisation: (mean, std), each with a value for every channel, in place of the weights' own.
         freeze: train nothing in the backbone.
         freeze_norm: keep BatchNorm's pretrained statistics. Otherwise each exam is normalised by its own.
     """
@@ -49,6 +50,7 @@ class SliceEncoder(nn.Module):
         image_size: int = 224,
         pretrained: bool | str | os.PathLike = True,
         output: str = "pooled",
+        normalisation: Sequence[Sequence[float]] | None = None,
         freeze: bool = False,
         freeze_norm: bool = True,
     ) -> None:
@@ -64,8 +66,9 @@ class SliceEncoder(nn.Module):
         if output == "classifier" and pretrained:
             centre_classifier(self.backbone)
         config = getattr(self.backbone, "pretrained_cfg", {})
-        self.register_buffer("mean", torch.tensor(config.get("mean", [0.0])).view(1, -1, 1, 1))
-        self.register_buffer("std", torch.tensor(config.get("std", [1.0])).view(1, -1, 1, 1))
+        mean, std = normalisation or (config.get("mean", [0.0]), config.get("std", [1.0]))
+        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
         self.image_size, self.fixed_size = image_size, bool(config.get("fixed_input_size"))
         self.patches, self.freeze, self.freeze_norm = output == "patches", freeze, freeze_norm
         self.prefix_tokens = int(getattr(self.backbone, "num_prefix_tokens", 0))
@@ -84,7 +87,8 @@ class SliceEncoder(nn.Module):
             with torch.no_grad():
                 native = self.backbone.forward_features(self._normalised(torch.zeros(1, 1, image_size, image_size)))
                 self.has_tokens = native.dim() == 3
-                self.out_features = int(self.embed(self._as_maps(native)).shape[2])
+                maps = self._as_maps(native)
+                self.map_size, self.out_features = list(maps.shape[2:]), int(self.embed(maps).shape[2])
         except (RuntimeError, AssertionError) as error:
             raise UserError(f"the backbone cannot take slices of {image_size} pixels ({error}). Change --image_size.") from error
         self.train()

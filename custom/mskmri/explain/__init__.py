@@ -1,0 +1,1 @@
+"""Where a prediction came from: heatmaps, the relevance of each slice, and the T-distribution's curve."""

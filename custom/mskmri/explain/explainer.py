@@ -1,0 +1,134 @@
+"""Heatmaps on the network's input. docs/explanations.md gives each method's formula."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from mskmri.bundle.model import Model
+from mskmri.data.prepared import PreparedExam
+from mskmri.errors import UserError
+from mskmri.evaluation.predict import Explanation
+from mskmri.explain.taps import AttentionTap, Tap, blocks, rollout, stages
+from mskmri.networks.classifier import ExamClassifier
+from mskmri.networks.heads import LogSumExpHead
+
+METHODS = {
+    "gradient": "gradient times activation",
+    "gradcam": "Grad-CAM",
+    "rollout": "attention rollout",
+    "last_attention": "the last block's attention",
+}
+_STAGES = 3  # of a CNN, from the coarsest
+_BLOCKS = 4  # of a transformer, from the last
+
+
+class Explainer:
+    """Predicts an exam and maps the evidence for a class, in one forward and at most one backward pass.
+
+    Args:
+        network: the one to explain. An exported file cannot be, so the bundle's own weights stand in for it.
+        method: "gradient" (class-specific, for any backbone), "gradcam" (class-specific, for a CNN), "rollout" or
+            "last_attention" (the same for every class, for a transformer).
+    """
+
+    def __init__(self, model: Model, network: nn.Module | None = None, method: str = "gradient") -> None:
+        if method not in METHODS:
+            raise UserError(f"the explanation method {method!r} is not one of {', '.join(METHODS)}.")
+        self.model, self.method = model, method
+        self.network = network if isinstance(network, ExamClassifier) else None
+
+    @cached_property
+    def _network(self) -> ExamClassifier:
+        return (self.network or self.model.network()).requires_grad_(False)
+
+    def __call__(self, exam: PreparedExam, target: int | None = None) -> tuple[torch.Tensor, Explanation]:
+        """The calibrated logits, and the explanation of `target`, by default the predicted class."""
+        network, count = self._network, exam.facts.slices
+        slices = exam.image.transpose(0, 1).to(network.calibration.scale.device)
+        with ExitStack() as hooks, torch.enable_grad():
+            members = [member.first_plane() for member in getattr(network, "members", [network])]
+            readers = [_reader(member, self.method, hooks) for member in members]
+            curves: list[torch.Tensor] = []
+            for attention in filter(None, (member.attention for member in members)):
+                hooks.enter_context(
+                    attention.register_forward_pre_hook(lambda module, args: curves.append(module.weights(args[0].detach())))
+                )
+            raw = network.logits(slices, torch.tensor([exam.facts.lengths]))
+            logits = network.calibration(raw.detach())
+            if target is None:
+                target = int(self.model.decision(logits[0].softmax(dim=0).cpu().numpy()))
+            if raw.requires_grad:  # the log odds of the class against the rest
+                (raw[0, target] - torch.cat([raw[0, :target], raw[0, target + 1 :]]).logsumexp(dim=0)).backward()
+
+        total = torch.zeros(count, *slices.shape[2:])
+        for read in readers:
+            maps, *mirrored = read(target).cpu().split(count)
+            maps = sum((mirror.flip(2) for mirror in mirrored), start=maps)
+            total += maps / maps.max().clamp(min=1e-30)
+        curve = torch.stack([w / w.sum() for w in curves]).mean(dim=0).cpu().numpy() if curves else None
+        return logits, Explanation(exam, METHODS[self.method], target, (total / total.max().clamp(min=1e-30)).numpy(), curve)
+
+
+Reader = Callable[[int], torch.Tensor]  # a class -> maps (N, H, W) that are not negative, once the passes are done
+
+
+def _reader(classifier: Any, method: str, hooks: ExitStack) -> Reader:
+    encoder = classifier.encoder
+    if method == "gradcam" if encoder.has_tokens else method in ("rollout", "last_attention"):
+        kind, choices = ("a transformer", "gradient, rollout or last_attention") if encoder.has_tokens else ("a CNN", "gradient or gradcam")
+        raise UserError(f"the backbone is {kind}, for which --explain_method is {choices}, not {method}.")
+    if method == "gradient" and encoder.patches and isinstance(classifier.head, LogSumExpHead):
+        tap = Tap(classifier.head.score, hooks)  # the gradient is each patch's share in the class's soft maximum
+        return lambda target: _from_patches(encoder, tap.map(lambda _, g: g[0, :, target].relu()))
+    return (_transformer_reader if encoder.has_tokens else _cnn_reader)(encoder, method, hooks)
+
+
+def _enlarged(maps: torch.Tensor, size: int) -> torch.Tensor:
+    return F.interpolate(maps[:, None], size, mode="bicubic")[:, 0].clamp_(min=0)
+
+
+def _from_patches(encoder: Any, values: torch.Tensor) -> torch.Tensor:
+    """A value for each patch, in reading order, as maps of the slices. A ViT sees nothing beyond its last whole patch."""
+    size = encoder.image_size
+    if not encoder.has_tokens:
+        return _enlarged(values.reshape(-1, *encoder.map_size), size)
+    embedding = encoder.backbone.patch_embed
+    covered = embedding.grid_size[0] * embedding.patch_size[0]
+    return F.pad(_enlarged(values.reshape(-1, *embedding.grid_size), covered), (0, size - covered) * 2)
+
+
+def _cnn_reader(encoder: Any, method: str, hooks: ExitStack) -> Reader:
+    channels = 3 if encoder.channels_last else 1
+    positions = (1, 2) if encoder.channels_last else (2, 3)
+    taps = [Tap(stage, hooks) for stage in stages(encoder)[-1 if method == "gradcam" else -_STAGES :]]
+
+    def read(_: int) -> torch.Tensor:
+        if method == "gradcam":
+            return _enlarged(taps[0].map(lambda a, g: (a * g.mean(positions, keepdim=True)).sum(channels).relu()), encoder.image_size)
+        levels = [_enlarged(tap.map(lambda a, g: (a * g).sum(channels).relu()), encoder.image_size) for tap in taps]
+        return torch.stack([level / level.max().clamp(min=1e-30) for level in levels]).sum(dim=0)
+
+    return read
+
+
+def _transformer_reader(encoder: Any, method: str, hooks: ExitStack) -> Reader:
+    prefix = encoder.prefix_tokens
+    if method == "gradient":
+        taps = [Tap(block.norm1, hooks) for block in blocks(encoder)[-_BLOCKS:]]
+        return lambda _: _from_patches(encoder, sum(tap.map(lambda a, g: (a * g).sum(2)) for tap in taps).relu()[:, prefix:])
+    layers = [AttentionTap(block.attn, hooks) for block in blocks(encoder)[-1 if method == "last_attention" else 0 :]]
+
+    def read(_: int) -> torch.Tensor:
+        matrices = [torch.cat(layer.matrices) for layer in layers]
+        is_read = torch.arange(matrices[0].shape[1], device=matrices[0].device)
+        is_read = is_read == 0 if encoder.backbone.global_pool == "token" and not encoder.patches else is_read >= prefix
+        return _from_patches(encoder, rollout(matrices, is_read.float().expand(len(matrices[0]), -1))[:, prefix:])
+
+    return read

@@ -1,0 +1,156 @@
+"""`mskmri export`: the checked model files, a zip of the bundle, and what `monai-deploy package` needs."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import tempfile
+import zipfile
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from mskmri import wheels
+from mskmri.bundle.model import PATH_SETTINGS, Model
+from mskmri.bundle.workflows import BUNDLES
+from mskmri.console import command, log
+from mskmri.data.profile import MEASURES
+from mskmri.errors import UserError
+from mskmri.evaluation.metrics import Outcomes, summarise
+from mskmri.export import graphs
+from mskmri.export.runtime import DESCRIPTION, embedded_description, runnable
+from mskmri.files import read_json, shipped, write_json
+
+INT8 = "model.int8.onnx"
+_WORKFLOWS = ("train.json", "evaluate.json", "inference.json")
+_PRIVATE = (*PATH_SETTINGS, "pretrained")
+_LOCAL_PATH = re.compile(r"""["'](?:/|~|[A-Za-z]:\\)""")
+
+
+def export_bundle(
+    bundle: Path,
+    *,
+    int8: bool = False,
+    dataset_dir: Path | None = None,
+    labels: Path | None = None,
+    max_auc_loss: float = 0.01,
+) -> None:
+    """Write `models/model.ts`, `models/model.onnx` and `export/`. Nothing is written unless every check passes."""
+    model = Model.in_bundle(bundle).require_trained()
+    model.description["recipe"] = {k: v for k, v in model.recipe.items() if not _LOCAL_PATH.search(json.dumps(v))}
+    if int8:
+        from mskmri.export import int8 as quantisation
+
+        if dataset_dir is None:
+            raise UserError("--int8 calibrates on your training exams and is checked on validation. Give --dataset_dir.")
+        train, val = quantisation.splits_of(model, dataset_dir, labels)
+
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=bundle) as scratch:
+        copy = Path(scratch, model.description["name"])
+        _copy_without_private_parts(model, bundle, copy)
+        files = [copy / "models/model.ts", copy / "models/model.onnx"]
+        network = runnable(model)
+        _write_graphs(files, network, model, copy / "configs")
+        differences = graphs.verify(model, files)
+        for name, difference in differences.items():
+            log.info(f"{name} agrees with PyTorch to {difference:.1e} at {', '.join(map(str, graphs.SLICE_COUNTS))} slices.")
+
+        cost = None
+        if int8:
+            files.append(copy / "models" / INT8)
+            quantisation.quantise(files[1], files[2], model, train, transformer=network.encoders()[0].has_tokens)
+            cost = quantisation.measure(files[2], model, val)
+            _accept(cost, max_auc_loss)
+            graphs.describe_onnx(files[2], model.description | {"int8": cost})
+        elif (earlier := bundle / "models" / INT8).exists():
+            if Model(description := embedded_description(earlier)).identity == model.identity:
+                cost = description["int8"]
+                shutil.copyfile(earlier, copy / "models" / INT8)
+
+        export = Path(scratch, "export")
+        wheel = wheels.own_wheel(copy / "wheels")
+        card = _render("model_card.md", model=model, int8=cost, wheel=wheel.name, checks=differences, **_card_facts(model))
+        (copy / "docs/README.md").write_text(card, encoding="utf-8")
+        _lay_out_deploy(export / "deploy", model, copy, wheel)
+        (export / "model_card.md").write_text(card, encoding="utf-8")
+        with zipfile.ZipFile(export / f"{copy.name}.zip", "w") as archive:
+            for path in sorted(copy.rglob("*")):
+                archive.write(path, path.relative_to(scratch))
+
+        if Model.in_bundle(bundle).identity != model.identity:
+            raise UserError(f"the model in {bundle} changed during the export. Run it again.")
+        for path in files:
+            path.replace(bundle / "models" / path.name)
+        (bundle / "export").mkdir(exist_ok=True)
+        shutil.rmtree(bundle / "export/deploy", ignore_errors=True)
+        for path in list(export.iterdir()):
+            path.replace(bundle / "export" / path.name)
+    written = [*(f"models/{path.name}" for path in files), f"export/{copy.name}.zip", "export/model_card.md", "export/deploy/"]
+    log.info("\n  ".join([f"Wrote, in {bundle}:", *written]))
+    log.info(f"Next:\n  {command('mskmri', 'deploy', '-m', bundle, '-i', 'DICOM', '-o', 'OUT')}")
+    log.info(f"  {command('mskmri', 'label', bundle, '--studies', 'EXAMS')}")
+
+
+def _copy_without_private_parts(model: Model, bundle: Path, copy: Path) -> None:
+    """Named files only, so that no split, run or earlier model comes along. Paths go back to their defaults."""
+    (copy / "docs").mkdir(parents=True)
+    write_json(copy / "models" / DESCRIPTION, model.description)
+    for name in _WORKFLOWS:
+        config, untouched = read_json(bundle / "configs" / name), read_json(shipped("bundles") / BUNDLES["knee"] / "configs" / name)
+        config |= {key: untouched[key] for key in _PRIVATE if key in untouched and isinstance(config.get(key), str)}
+        write_json(copy / "configs" / name, config)
+    for name in ("configs/metadata.json", "configs/logging.conf", "LICENSE", "models/model.pt"):
+        if (bundle / name).exists():
+            shutil.copyfile(bundle / name, copy / name)
+
+
+def _write_graphs(files: list[Path], network: Any, model: Model, configs: Path) -> None:
+    literal = {"network_def": model.description["network"], "preprocessing": model.description["preprocessing"]}
+    embedded = {name: read_json(configs / name) for name in (*_WORKFLOWS, "metadata.json")}
+    embedded["inference.json"] |= literal  # a host that has only this file cannot look into models/
+    try:
+        graphs.write_torchscript(files[0], network, embedded | {DESCRIPTION: model.description})
+        graphs.write_onnx(files[1], network, model)
+    except (UserError, OSError):
+        raise
+    except Exception as error:  # each exporter has its own kinds
+        raise UserError(
+            f"{model.backbone} cannot be exported ({' '.join(str(error).split())[:300]}). "
+            "The bundle itself still runs inference, `mskmri deploy` and `mskmri label`."
+        ) from error
+
+
+def _accept(cost: dict[str, Any], max_auc_loss: float) -> None:
+    found = (
+        f"on {cost['exams']} validation exams the AUC goes from {cost['auc_float']:.4f} to {cost['auc']:.4f}, a "
+        f"probability changes by at most {cost['largest_change']:.3f}, and {cost['flipped_decisions']} decisions flip"
+    )
+    if not cost["auc_float"] - cost["auc"] <= max_auc_loss + 1e-12:
+        raise UserError(f"int8 is refused: {found}. That is more than --max_auc_loss {max_auc_loss:g}; export without --int8.")
+    log.info(f"{INT8}: {found}.")
+
+
+def _render(template: str, **values: Any) -> str:
+    loader = jinja2.PackageLoader("mskmri.export")
+    options: dict[str, Any] = {"trim_blocks": True, "keep_trailing_newline": True, "undefined": jinja2.StrictUndefined}
+    return jinja2.Environment(loader=loader, autoescape=template.endswith(".md"), **options).get_template(template).render(values)
+
+
+def _card_facts(model: Model) -> dict[str, Any]:
+    labels, probabilities = (np.array(model.description["validation"][key]) for key in ("labels", "probabilities"))
+    outcomes = Outcomes(model.classes, labels, model.decision(probabilities), probabilities, np.arange(len(labels)))
+    return {"validation": summarise(outcomes, count=0), "measures": MEASURES}
+
+
+def _lay_out_deploy(folder: Path, model: Model, copy: Path, wheel: Path) -> None:
+    shutil.copytree(copy, folder / "models" / copy.name, ignore=shutil.ignore_patterns("*.ts", "*.onnx", "wheels"))
+    (folder / "app").mkdir()
+    shutil.copyfile(wheel, folder / "app" / wheel.name)
+    (folder / "app/__main__.py").write_text(_render("deploy_main.py.txt", wheel=wheel.name))
+    needed = [*wheels.requirements(), *wheels.requirements("deploy"), f"timm=={metadata.version('timm')}"]
+    (folder / "app/requirements.txt").write_text("".join(f"{line}\n" for line in needed))
+    (folder / "app.yaml").write_text(_render("app.yaml", model=model))
