@@ -37,7 +37,10 @@ def aligned(rows: Sequence[Sequence[object]]) -> str:
     """A table with its first column to the left and the others to the right."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     lines = (
-        [str(row[0]).ljust(widths[0]), *(str(cell).rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))]
+        [
+            str(row[0]).ljust(widths[0]),
+            *(str(cell).rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True)),
+        ]
         for row in rows
     )
     return "\n".join("  " + "  ".join(line) for line in lines)

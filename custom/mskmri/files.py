@@ -41,7 +41,9 @@ def output_folder(folder: str | os.PathLike) -> Path:
         if not any(folder.iterdir()):
             (folder / OUTPUT_MARKER).touch()
     except OSError as error:
-        raise UserError(f"nothing can be written to {folder} ({error.strerror}). Choose another output folder.") from None
+        raise UserError(
+            f"nothing can be written to {folder} ({error.strerror}). Choose another output folder."
+        ) from None
     return folder
 
 
@@ -72,7 +74,10 @@ def read_csv(path: Path) -> list[dict[str, str]]:
     """The rows that `write_csv` was given, as text."""
     with path.open(newline="", encoding="utf-8") as file:
         return [
-            {key: text[1:] if text[:1] == "'" and text[1:].startswith(_FORMULA_STARTS) else text for key, text in row.items()}
+            {
+                key: text[1:] if text[:1] == "'" and text[1:].startswith(_FORMULA_STARTS) else text
+                for key, text in row.items()
+            }
             for row in csv.DictReader(file)
         ]
 

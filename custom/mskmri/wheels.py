@@ -41,7 +41,11 @@ def own_wheel(folder: Path) -> Path:
         if path.is_file() and path.suffix != ".pyc"
     }
     installed = metadata.distribution("mskmri")
-    info = {name: text for name in ("METADATA", "entry_points.txt", "licenses/LICENSE") if (text := installed.read_text(name))}
+    info = {
+        name: text
+        for name in ("METADATA", "entry_points.txt", "licenses/LICENSE")
+        if (text := installed.read_text(name))
+    }
     return write_wheel(folder, "mskmri", __version__, files, info)
 
 

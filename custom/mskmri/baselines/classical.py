@@ -88,7 +88,9 @@ class ClassicalHead(nn.Module):
         if self.classifier == "gaussian_process":  # its default length scale of 1 makes all exams unlike each other
             options |= {"kernel": RBF(self.embeddings.shape[1] ** 0.5), "optimizer": None}
         if self.classifier == "qda":  # a class's covariance needs more exams than dimensions
-            steps.append(PCA(max(1, min(32, self.embeddings.shape[1], int(self.labels.bincount().min()) - 1)), svd_solver="full"))
+            steps.append(
+                PCA(max(1, min(32, self.embeddings.shape[1], int(self.labels.bincount().min()) - 1)), svd_solver="full")
+            )
         with warnings.catch_warnings(action="ignore"):
             pipeline = make_pipeline(*steps, self.kind(**options))
             return pipeline.fit(self.embeddings.double().cpu().numpy(), self.labels.cpu().numpy())

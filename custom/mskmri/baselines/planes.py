@@ -29,9 +29,14 @@ class _Planes(ExamClassifier):
     def _rows(self, x: torch.Tensor, lengths: torch.Tensor | None) -> list[torch.Tensor]:
         """The rows of `x` that belong to each plane."""
         if lengths is None:
-            raise ValueError("A model of several planes needs `lengths`. Use the bundle, mskmri deploy or mskmri label.")
+            raise ValueError(
+                "A model of several planes needs `lengths`. Use the bundle, mskmri deploy or mskmri label."
+            )
         stack = (torch.arange(x.shape[0])[:, None] >= lengths.flatten().cumsum(0)).sum(dim=1)
-        return [(stack % len(self.planes) == i).nonzero()[:, 0].to(x.device, non_blocking=True) for i in range(len(self.planes))]
+        return [
+            (stack % len(self.planes) == i).nonzero()[:, 0].to(x.device, non_blocking=True)
+            for i in range(len(self.planes))
+        ]
 
     def features(self, slices: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
         rows = self._rows(slices, lengths)

@@ -23,7 +23,9 @@ _SIDES = {
 class _Merge(nn.Module):
     def __init__(self, above: int, channels: int, norm: bool) -> None:
         super().__init__()
-        self.down = nn.Sequential(make_convolution(above, channels, 1, norm=False), make_convolution(channels, channels, 3, norm=norm))
+        self.down = nn.Sequential(
+            make_convolution(above, channels, 1, norm=False), make_convolution(channels, channels, 3, norm=norm)
+        )
         self.lateral = make_convolution(channels, channels, 1, norm=norm)
 
     def forward(self, above: torch.Tensor, own: torch.Tensor) -> torch.Tensor:

@@ -87,8 +87,12 @@ class Model:
     def require_trained(self) -> Model:
         if not self.is_trained:
             config = Path(self.bundle or ".", "configs/train.json")
-            line = command("python", "-m", "monai.bundle", "run", "training", "--config_file", config, "--dataset_dir", "DATA")
-            raise UserError(f"{self.bundle} has no trained weights (models/model.pt); none are shipped. Train it:\n  {line}")
+            line = command(
+                "python", "-m", "monai.bundle", "run", "training", "--config_file", config, "--dataset_dir", "DATA"
+            )
+            raise UserError(
+                f"{self.bundle} has no trained weights (models/model.pt); none are shipped. Train it:\n  {line}"
+            )
         return self
 
     @property
@@ -183,7 +187,9 @@ class Model:
             network.load_state_dict(state, assign=assign)
         except RuntimeError as error:
             own = network.state_dict()
-            differing = [k for k in {**own, **state} if getattr(own.get(k), "shape", 0) != getattr(state.get(k), "shape", 0)]
+            differing = [
+                k for k in {**own, **state} if getattr(own.get(k), "shape", 0) != getattr(state.get(k), "shape", 0)
+            ]
             raise UserError(
                 f"the weights in {self.weights_file} do not fit the network: {some(differing, 3)} differ. "
                 "Use model.pt with the model.json, backbone and classes that it was trained with."

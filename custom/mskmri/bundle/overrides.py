@@ -36,7 +36,11 @@ def _boolean(value: Any) -> bool:
 
 def _number(kind: type, expected: str, fits: Callable[[float], bool]) -> Callable[[Any], Any]:
     def parse(value: Any) -> Any:
-        if not re.fullmatch(r"[\d.]+(e[-+]?\d+)?", str(value)) or kind(float(value)) != float(value) or not fits(float(value)):
+        if (
+            not re.fullmatch(r"[\d.]+(e[-+]?\d+)?", str(value))
+            or kind(float(value)) != float(value)
+            or not fits(float(value))
+        ):
             raise ValueError(expected)
         return kind(float(value))
 
@@ -120,15 +124,21 @@ def configure() -> None:
             except UserError:
                 raise
             except ValueError as error:
-                expected = f"needs {error}" if "could not" not in str(error) and "unpack" not in str(error) else "is malformed"
+                expected = (
+                    f"needs {error}" if "could not" not in str(error) and "unpack" not in str(error) else "is malformed"
+                )
                 raise UserError(f"--{key} {expected}, and was given {value!r}.") from None
 
     # A host, which adds keys of its own, comes through neither of these.
     if context.variables_of(context.SCRIPTS, "run") or context.variables_of("mskmri.bundle.workflows", "open_workflow"):
-        _refuse_unknown(parser, [key for key in overrides if key not in defaults and not re.search("#|::", key)], defaults)
+        _refuse_unknown(
+            parser, [key for key in overrides if key not in defaults and not re.search("#|::", key)], defaults
+        )
     processes = int(os.environ.get("WORLD_SIZE", 1))
     if processes > 1 and not parser.get("multi_gpu"):
-        raise UserError("under torchrun, add configs/multi_gpu.json to --config_file, or each process would work alone.")
+        raise UserError(
+            "under torchrun, add configs/multi_gpu.json to --config_file, or each process would work alone."
+        )
     if "training" in parser:
         _adapt_training(parser, overrides)
 
@@ -138,7 +148,12 @@ def _restore_text(parser: ConfigParser, overrides: Mapping[str, Any], arguments:
     for argument, following in zip(arguments, [*arguments[1:], "--"], strict=True):
         flag, equals, attached = argument.partition("=")
         key, text = flag[2:].replace("-", "_"), attached if equals else following
-        if flag.startswith("--") and key in TEXT_SETTINGS and key in overrides and not text.startswith(("--", "'", '"')):
+        if (
+            flag.startswith("--")
+            and key in TEXT_SETTINGS
+            and key in overrides
+            and not text.startswith(("--", "'", '"'))
+        ):
             parser[key] = text
 
 
@@ -156,7 +171,9 @@ def _refuse_unknown(parser: ConfigParser, keys: Sequence[str], defaults: ConfigP
         if key in _FIXED_BY_TRAINING and (model := Model.in_bundle(root)).is_trained:
             trained = model.classes if key == "classes" else model.settings.get(key)
             if context.plain(parser[key]) != trained:
-                raise UserError(f"the model was trained with {key} {trained}, and carries that itself. Leave out --{key}.")
+                raise UserError(
+                    f"the model was trained with {key} {trained}, and carries that itself. Leave out --{key}."
+                )
 
 
 def _adapt_training(parser: ConfigParser, overrides: Mapping[str, Any]) -> None:
@@ -176,7 +193,9 @@ def _adapt_training(parser: ConfigParser, overrides: Mapping[str, Any]) -> None:
         for key, value in (earlier.recipe | {"classes": tuple(earlier.classes)}).items():
             if is_default(key):
                 parser[key] = value
-    elif is_default("classes") and not any(parser.get(key) for key in ("labels", "label_map")) and parser["dataset_dir"]:
+    elif (
+        is_default("classes") and not any(parser.get(key) for key in ("labels", "label_map")) and parser["dataset_dir"]
+    ):
         folder, classes, task = (parser.get_parsed_content(key) for key in ("dataset_dir", "classes", "task"))
         if names := own_classes(Path(folder), classes, task):
             log.info(f"The classes are the dataset's own: {', '.join(names)}. --classes sets their order.")
@@ -185,6 +204,18 @@ def _adapt_training(parser: ConfigParser, overrides: Mapping[str, Any]) -> None:
 
 def recipe() -> dict[str, Any]:
     """The calling config's top-level entries, less those that say where or how it runs rather than what it learns."""
-    where = (*PATH_SETTINGS, "_meta_", "pretrained", "resume", "device", "num_workers", "label_map", "columns", "series")
+    where = (
+        *PATH_SETTINGS,
+        "_meta_",
+        "pretrained",
+        "resume",
+        "device",
+        "num_workers",
+        "label_map",
+        "columns",
+        "series",
+    )
     how = ("initialize", "finalize", "multi_gpu", "module", "split_shares", "compile", "precision", "slices_per_pass")
-    return {key: value for key, value in context.plain(context.calling_parser().get()).items() if key not in where + how}
+    return {
+        key: value for key, value in context.plain(context.calling_parser().get()).items() if key not in where + how
+    }

@@ -75,7 +75,11 @@ def _files(folder: Path) -> list[Path]:
 
 def _keep_earlier(bundle: Path, scratch: Path) -> None:
     for name in _files(scratch):
-        if name.parts[0] != "models" and (bundle / name).exists() and (bundle / name).read_bytes() == (scratch / name).read_bytes():
+        if (
+            name.parts[0] != "models"
+            and (bundle / name).exists()
+            and (bundle / name).read_bytes() == (scratch / name).read_bytes()
+        ):
             (scratch / name).unlink()
     replaced = {name for name in _files(scratch) if name.name != "metadata.json"}
     previous = bundle / "models/previous" / stamp()

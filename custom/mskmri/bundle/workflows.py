@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import shutil
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +53,14 @@ def init_bundle(name: str, target: Path) -> None:
         raise UserError(f"{target} already holds a bundle or files of the same names. Choose another folder.")
     copy_bundle(shipped("bundles") / name, target)
     shutil.copytree(shipped("configs"), target / "configs", copy_function=shutil.copyfile, dirs_exist_ok=True)
+
+
+def override_value(key: str, text: str) -> Any:
+    """Numbers, true, false, null, lists and objects as JSON. Names and paths stay as they were typed."""
+    if not key.endswith(("_dir", "labels", "series", "classes", "start_from")):
+        with suppress(ValueError):
+            return json.loads(text)
+    return text
 
 
 def open_workflow(bundle: Path, name: str, overlays: Sequence[Path] = (), **overrides: Any) -> Any:

@@ -70,7 +70,9 @@ class ExamCache:
             self.folder.mkdir(mode=0o700, exist_ok=True)
             self.folder.chmod(0o700)
         except OSError as error:
-            raise UserError(f"the cache cannot be kept in {self.folder} ({error.strerror}). Give --cache_dir.") from None
+            raise UserError(
+                f"the cache cannot be kept in {self.folder} ({error.strerror}). Give --cache_dir."
+            ) from None
         own = range(distributed.rank(), len(records), distributed.world_size())
         found: dict[int, Entry | Refusal | None] = {i: self._find(records[i]) for i in own}
         missing = [i for i in own if found[i] is None]
@@ -104,7 +106,9 @@ class ExamCache:
             return exam
         try:
             save_array(self.folder / f"{name}.npy", exam.image.half().numpy())
-            write_json(self.folder / f"{name}.json", {"signature": signature, "facts": asdict(exam.facts)}, private=True)
+            write_json(
+                self.folder / f"{name}.json", {"signature": signature, "facts": asdict(exam.facts)}, private=True
+            )
         except OSError as error:
             return Refusal(record, f"it cannot be cached in {self.folder} ({error}). Free space, or give --cache_dir.")
         return Entry(record, exam.facts, name, signature)

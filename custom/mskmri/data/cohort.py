@@ -29,6 +29,7 @@ class Cohort:
     Attributes:
         problems: what would stop or spoil training.
         warnings: what is worth knowing.
+        is_split: whether the dataset came with splits of its own.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Cohort:
             raise UserError(f"split_shares needs train and val above 0 and test at 0 or more, not {dict(shares)}.")
         self.listing, self.cache, self.classes = listing, cache, list(classes)
         self.problems, self.warnings = list(listing.problems), list[str]()
+        self.is_split = any(record.split for record in listing.records)
         results = cache.fill([record for record in listing.records if record.image.exists()])
         self.refusals = [result for result in results if isinstance(result, Refusal)]
         self.problems += [f"{refusal.record.where}: {refusal.reason}" for refusal in self.refusals]

@@ -273,7 +273,11 @@ def _check_geometry(stack: Stack) -> None:
         if not np.allclose(frame.orientation, first.orientation, atol=ORIENTATION_TOLERANCE):  # type: ignore[arg-type]
             raise UserError(f"{frame.name} is not parallel to {first.name}")
         own = frame.vector("PixelSpacing", 2)
-        if (frame.header.Columns, frame.header.Rows) != stack.shape[:2] or own is None or abs(own - spacing).max() > 1e-3:
+        if (
+            (frame.header.Columns, frame.header.Rows) != stack.shape[:2]
+            or own is None
+            or abs(own - spacing).max() > 1e-3
+        ):
             raise UserError(f"{frame.name} differs from {first.name} in size or pixel spacing")
     if len(frames) == 1:
         return
@@ -299,7 +303,9 @@ def _decode(path: Path) -> np.ndarray:
             dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian  # the default of a file with no preamble
         pixels = pydicom.pixels.pixel_array(dataset)
     except Exception as error:  # each codec has its own kinds
-        raise UserError(f"{path.name} is truncated or cannot be decoded ({' '.join(str(error).split())[:160]})") from None
+        raise UserError(
+            f"{path.name} is truncated or cannot be decoded ({' '.join(str(error).split())[:160]})"
+        ) from None
     if dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
         pixels = grey(pydicom.pixels.apply_color_lut(pixels, dataset))
     elif dataset.get("SamplesPerPixel", 1) > 1:

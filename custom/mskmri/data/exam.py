@@ -62,7 +62,9 @@ def read_exam(
         raise UserError(f"{path}: {error}.") from None
     except Exception as error:  # a parser can raise anything on a damaged file, and one exam must not stop a batch
         reason = " ".join(str(error).split())[:200]
-        raise UserError(f"{path}: it cannot be read ({type(error).__name__}: {reason}). Copy or export it again.") from error
+        raise UserError(
+            f"{path}: it cannot be read ({type(error).__name__}: {reason}). Copy or export it again."
+        ) from error
     return MetaTensor(torch.from_numpy(voxels)[None], affine=torch.from_numpy(volume.affine), meta={"exam": info})
 
 
@@ -87,7 +89,9 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
     for top, folders, names in os.walk(root, followlinks=True):
         here = Path(top)
         folders[:] = sorted(
-            name for name in folders if not is_clutter(name) and not here.resolve().is_relative_to((here / name).resolve())
+            name
+            for name in folders
+            if not is_clutter(name) and not here.resolve().is_relative_to((here / name).resolve())
         )
         yield here, sorted(name for name in names if not is_clutter(name))
 
@@ -111,7 +115,9 @@ def opened(path: Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _read(path: Path, files: Sequence[Path] | None, plane: str | None, rules: SeriesRules, series: str | None) -> Volume:
+def _read(
+    path: Path, files: Sequence[Path] | None, plane: str | None, rules: SeriesRules, series: str | None
+) -> Volume:
     files = files or files_in(path)
     volumes = [(reader, file) for file in files if (reader := formats.reader_for(file))]
     images = [file for file in files if file.suffix.lower() in formats.IMAGE_SUFFIXES]
@@ -119,7 +125,11 @@ def _read(path: Path, files: Sequence[Path] | None, plane: str | None, rules: Se
     if dicoms := [file for file in others if dicom.looks_like_dicom(file)]:
         choice = choose_series(dicom.find_stacks(dicoms), plane, rules, series)
         volume = dicom.read_stack(choice.stack)
-        volume.info.contrast, volume.info.slice_axis, volume.info.notes = choice.contrast, choice.slice_axis, choice.notes
+        volume.info.contrast, volume.info.slice_axis, volume.info.notes = (
+            choice.contrast,
+            choice.slice_axis,
+            choice.notes,
+        )
         return volume
     if len(volumes) > 1:
         raise UserError(f"it holds {len(volumes)} volumes ({volumes[0][1].name}, ...). Give the file of one")

@@ -147,7 +147,9 @@ def read_slice_images(paths: Sequence[Path]) -> Volume:
         except (OSError, UserError, Image.DecompressionBombError) as error:
             raise UserError(f"{path.name} cannot be used: {error}") from None
         if (slices[-1].shape, slices[-1].dtype) != (slices[0].shape, slices[0].dtype):
-            raise UserError(f"{path.name} differs from {paths[0].name} in size or bit depth. Keep one series per folder")
+            raise UserError(
+                f"{path.name} differs from {paths[0].name} in size or bit depth. Keep one series per folder"
+            )
     return Volume.without_geometry(np.stack(slices))
 
 

@@ -92,7 +92,9 @@ def stack_axis(affine: np.ndarray, shape: Sequence[int]) -> int:
 def axis_across(affine: np.ndarray, plane: str, *, oblique: bool, side: str | None) -> int:
     """The axis of a near-isotropic block that crosses `plane`."""
     normals = [normal_of(affine, axis) for axis in range(3)]
-    return min(range(3), key=lambda i: (plane_of(normals[i], oblique=oblique, side=side) != plane, tilt(normals[i], plane)))
+    return min(
+        range(3), key=lambda i: (plane_of(normals[i], oblique=oblique, side=side) != plane, tilt(normals[i], plane))
+    )
 
 
 def slice_axis(affine: np.ndarray, shape: Sequence[int], plane: str, *, oblique: bool) -> tuple[int, list[str]]:

@@ -108,7 +108,9 @@ def find_table(root: Path, labels: Path | str | None) -> Path | None:
     if root.is_file():
         return root
     names = [f"labels{suffix}" for suffix in tables.TABLE_SUFFIXES] + ["datalist.json", "dataset.json"]
-    found = sorted((path for path in root.iterdir() if path.name.lower() in names), key=lambda p: names.index(p.name.lower()))
+    found = sorted(
+        (path for path in root.iterdir() if path.name.lower() in names), key=lambda p: names.index(p.name.lower())
+    )
     if len(found) > 1 and found[0].name.lower() != "labels.csv":
         raise UserError(f"{root} has {' and '.join(path.name for path in found)}. Choose one with --labels.")
     return found[0] if found else None
@@ -139,7 +141,9 @@ def _mrnet(root: Path, parse: Labels, plane: str, task: str) -> Listing:
     listing = Listing(root, "MRNet", validation_share=_MRNET_VALIDATION_SHARE)
     for folder, split in (("train", "train"), ("valid", "test")):
         if not (table := root / f"{folder}-{task}.csv").is_file():
-            raise UserError(f"{root} looks like MRNet but has no {table.name}. --task is one of {', '.join(MRNET_TASKS)}.")
+            raise UserError(
+                f"{root} looks like MRNet but has no {table.name}. --task is one of {', '.join(MRNET_TASKS)}."
+            )
         grid = max(tables.grids(table), key=lambda rows: sum(map(len, rows)))
         for number, row in enumerate(grid, 1):
             if any(row) and (number > 1 or row[0].isdigit()):
@@ -186,7 +190,9 @@ def _class_folders(root: Path, parse: Labels, plane: str) -> Listing:
     listing = Listing(root, "Kim shoulder" if is_kim else "class folders")
     for folder, split in folders:
         if (label := _folder_label(folder.name, parse)) is None:
-            listing.problems.append(f"the folder {folder.name} is not a class; move it, or give --classes or --label_map")
+            listing.problems.append(
+                f"the folder {folder.name} is not a class; move it, or give --classes or --label_map"
+            )
             continue
         for record in find_exams(folder, plane) if any(folder.iterdir()) else []:
             prefix = folder.parent if record.image == folder else folder
@@ -194,7 +200,9 @@ def _class_folders(root: Path, parse: Labels, plane: str) -> Listing:
             record.label, record.split = label, split
             listing.records.append(record)
     parent = folders[0][0].parent
-    if test_list := next((p / "mri_testset.txt" for p in (root, parent, parent.parent) if (p / "mri_testset.txt").is_file()), None):
+    if test_list := next(
+        (p / "mri_testset.txt" for p in (root, parent, parent.parent) if (p / "mri_testset.txt").is_file()), None
+    ):
         _apply_test_list(listing, test_list)
     return listing
 

@@ -56,7 +56,10 @@ def _pockets(random: np.random.Generator, places: Sequence[Sequence[float]]) -> 
 
 
 def _knee(random: np.random.Generator, label: int) -> tuple[list[Capsule], Capsule | None]:
-    femoral, tibial = np.array([2, -13, 16]) + random.uniform(-2, 2, 3), np.array([-1, 12, -16]) + random.uniform(-2, 2, 3)
+    femoral, tibial = (
+        np.array([2, -13, 16]) + random.uniform(-2, 2, 3),
+        np.array([-1, 12, -16]) + random.uniform(-2, 2, 3),
+    )
     centre = femoral + random.uniform(0.3, 0.7) * (tibial - femoral)
     lesion = Capsule("fluid", centre - [3, 0, 0], centre + [3, 0, 0], random.uniform(4, 7))  # noqa: RUF005
     parts = [
@@ -79,7 +82,9 @@ def _shoulder(random: np.random.Generator, label: int) -> tuple[list[Capsule], C
     centre = np.array([random.uniform(4, 16), random.uniform(-2, 2), 0])
     centre[2] = 22 - centre[0] / 4 - (2 if label == 1 else 0)
     reach = np.array([0, 8, 0])
-    lesion = Capsule("fluid", centre - reach, centre + reach, random.uniform(3.5, 4.8) if label == 1 else random.uniform(7.5, 10))
+    lesion = Capsule(
+        "fluid", centre - reach, centre + reach, random.uniform(3.5, 4.8) if label == 1 else random.uniform(7.5, 10)
+    )
     parts = [
         Capsule("fat", (-70, 0, -8), (6, 0, -8), 54),
         Capsule("muscle", (-70, 0, -12), (6, 0, -12), 46),
@@ -100,7 +105,9 @@ def _scan(pose: np.ndarray, frame: np.ndarray, plane: str, side: int, slices: in
     affine = np.eye(4)
     affine[:3] = np.column_stack([steps, -steps @ (np.array([side, side, slices]) - 1) / 2])
     affine = frame @ affine
-    points = nibabel.affines.apply_affine(np.linalg.inv(pose) @ affine, np.moveaxis(np.indices((side, side, slices)), 0, -1))
+    points = nibabel.affines.apply_affine(
+        np.linalg.inv(pose) @ affine, np.moveaxis(np.indices((side, side, slices)), 0, -1)
+    )
     return affine, points.astype(np.float32)
 
 
@@ -115,7 +122,9 @@ def _paint(parts: Sequence[Capsule], points: np.ndarray, random: np.random.Gener
     return list((np.hypot(images + noise[0], noise[1]) * random.uniform(300, 3000)).astype(np.uint16))
 
 
-def _write_study(root: Path, name: str, joint: str, label: int, seed: list[int], size: int, planes: Sequence[str]) -> None:
+def _write_study(
+    root: Path, name: str, joint: str, label: int, seed: list[int], size: int, planes: Sequence[str]
+) -> None:
     random = np.random.default_rng(seed)
     parts, lesion = (_knee if joint == "knee" else _shoulder)(random, label)
     parts += [lesion] if lesion else []
@@ -149,7 +158,9 @@ def _write_study(root: Path, name: str, joint: str, label: int, seed: list[int],
             nibabel.save(nibabel.Nifti1Image(mask.astype(np.uint8), affine), root.with_name("masks") / f"{name}.nii.gz")
         for number, (voxels, contrast, repetition, echo) in series.items():
             tags = {"SeriesNumber": number, "SeriesDescription": f"{plane[:3].upper()} {contrast}"}
-            write_series(root / name / str(number), voxels, affine, RepetitionTime=repetition, EchoTime=echo, **study, **tags)
+            write_series(
+                root / name / str(number), voxels, affine, RepetitionTime=repetition, EchoTime=echo, **study, **tags
+            )
 
 
 def write_phantoms(
@@ -172,7 +183,9 @@ def write_phantoms(
     """
     (folder / "masks").mkdir(parents=True, exist_ok=True)
     labels = np.random.default_rng(seed).permutation(np.repeat(range(len(counts)), counts)).tolist()
-    splits = stratified_split(labels, range(len(labels)), dict(zip(("train", "val", "test"), shares, strict=True)), seed)
+    splits = stratified_split(
+        labels, range(len(labels)), dict(zip(("train", "val", "test"), shares, strict=True)), seed
+    )
     rows = []
     for index, (label, split) in enumerate(zip(labels, splits, strict=True)):
         name = f"{index:04d}"

@@ -33,7 +33,9 @@ def departures(exam: Facts, profile: Mapping[str, Any]) -> list[str]:
         if (value := getattr(exam, key)) is not None and key in profile:
             low, high = profile[key]
             if not low / FAR <= value <= high * FAR:
-                notes.append(f"the {name}, {value:g}{unit}, is far outside the training range of {low:g} to {high:g}{unit}")
+                notes.append(
+                    f"the {name}, {value:g}{unit}, is far outside the training range of {low:g} to {high:g}{unit}"
+                )
     if exam.contrast and profile.get("contrasts") and exam.contrast not in profile["contrasts"]:
         notes.append(f"the model was trained on {', '.join(profile['contrasts'])}, not on {exam.contrast}")
     return notes

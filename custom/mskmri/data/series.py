@@ -74,7 +74,9 @@ def contrast_of(stack: Stack) -> str | None:
         return "stir"
     if "flair" in words or (inversion and inversion > 1500):
         return "flair"
-    if words & {"dess", "medic", "merge", "gre", "ffe"} or ({"GR", "GRADIENT"} & set(sequence) and "SE" not in sequence):
+    if words & {"dess", "medic", "merge", "gre", "ffe"} or (
+        {"GR", "GRADIENT"} & set(sequence) and "SE" not in sequence
+    ):
         return "gradient_echo"
     if echo and repetition:
         return ("t1" if repetition < 900 else "t2" if echo >= 55 else "pd") + suffix
@@ -184,7 +186,9 @@ def choose_series(study: Sequence[Stack], plane: str | None, rules: SeriesRules,
     return best[0]
 
 
-def _in_plane(stack: Stack, study: Sequence[Stack], plane: str | None, rules: SeriesRules, named: bool) -> Choice | None:
+def _in_plane(
+    stack: Stack, study: Sequence[Stack], plane: str | None, rules: SeriesRules, named: bool
+) -> Choice | None:
     contrast = contrast_of(stack)
     if plane is None:
         return Choice(stack, contrast, None, [])

@@ -25,7 +25,13 @@ def linked_groups(*keys: Sequence[str]) -> list[int]:
     return connected_components(links, directed=False)[1].tolist()
 
 
-def stratified_split(labels: Sequence[int], groups: Sequence[int], shares: Mapping[Part, float], seed: int, present: Collection[tuple[Part, int]] = ()) -> list[Part]:
+def stratified_split(
+    labels: Sequence[int],
+    groups: Sequence[int],
+    shares: Mapping[Part, float],
+    seed: int,
+    present: Collection[tuple[Part, int]] = (),
+) -> list[Part]:
     """Each exam's part. Parts get their `shares` of each class, and every class if it has enough groups.
 
     `present` names the (part, class) pairs that are already served by exams outside these.
@@ -45,7 +51,8 @@ def stratified_split(labels: Sequence[int], groups: Sequence[int], shares: Mappi
     for group in order:
         label, size = rarest[group], members[group][rarest[group]]
         chosen[group] = min(
-            filled, key=lambda p: (filled[p][label] > 0 or (p, label) in present, (filled[p][label] + size / 2) / shares[p])
+            filled,
+            key=lambda p: (filled[p][label] > 0 or (p, label) in present, (filled[p][label] + size / 2) / shares[p]),
         )
         filled[chosen[group]] += members[group]
     return [chosen[group] for group in groups]

@@ -35,7 +35,9 @@ def column_key(name: object) -> str:
 
 
 def text_of(path: Path) -> str:
-    text = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    text = charset_normalizer.from_bytes(
+        path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1
+    ).best()
     if text is None:
         raise UserError(f"{path} is not a text table. Save it as CSV (UTF-8) or .xlsx.")
     return str(text)
@@ -76,7 +78,9 @@ def read_rows(path: Path, required: Sequence[Sequence[str]]) -> Rows:
     wanted = [{column_key(name) for name in names} for names in required]
 
     def header_line(grid: list[list[str]]) -> int | None:
-        return next((i for i, row in enumerate(grid) if all(names & set(map(column_key, row)) for names in wanted)), None)
+        return next(
+            (i for i, row in enumerate(grid) if all(names & set(map(column_key, row)) for names in wanted)), None
+        )
 
     found = [(grid, line) for grid in candidates if (line := header_line(grid)) is not None]
     if not found:
@@ -105,7 +109,9 @@ def _datalist_rows(path: Path) -> Rows:
     for section in ("", "training", "train", "validation", "val", "testing", "test"):
         for item in sections.get(section) or []:
             cells = {"split": section} | (item if isinstance(item, dict) else {"image": item})
-            cells = {key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in cells.items()}
+            cells = {
+                key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in cells.items()
+            }
             rows.append((len(rows) + 1, dict(zip(map(column_key, cells), _clean(cells.values()), strict=True))))
     if len({cells["split"] for _, cells in rows}) == 1 and rows[0][1]["split"] in ("", "training", "train"):
         for _, cells in rows:  # a lone list is a cohort still to be split
@@ -146,7 +152,9 @@ class _Locator:
         return matches[0]
 
 
-def read_table(path: Path, labels: Labels, columns: Mapping[str, str] | None, *, strict: bool) -> tuple[list[Record], list[str]]:
+def read_table(
+    path: Path, labels: Labels, columns: Mapping[str, str] | None, *, strict: bool
+) -> tuple[list[Record], list[str]]:
     """A table's records, and its problems by row. Without `strict`, labels are optional and missing files are kept."""
     columns = dict(columns or {})
     if unknown := sorted(set(columns) - set(COLUMNS)):
@@ -168,13 +176,23 @@ def read_table(path: Path, labels: Labels, columns: Mapping[str, str] | None, *,
         value = {column: cells.get(key, "") for column, key in keys.items()}
         if strict and path.suffix.lower() == ".json" and not value["label"] and value["split"].startswith("test"):
             continue  # a datalist's test section is unlabelled by convention
-        record = Record(value["image"].replace("\\", "/"), locate.path(value["image"] or "?"), row=number, columns=cells)
+        record = Record(
+            value["image"].replace("\\", "/"), locate.path(value["image"] or "?"), row=number, columns=cells
+        )
         record.series = value["series"] or None
         record.patient = None if value["patient_id"].lower() in _NOT_AVAILABLE else value["patient_id"]
-        faults = ["it has more cells than the header; put quotes around a value with a comma"] if cells.pop(_SURPLUS, "") else []
+        faults = (
+            ["it has more cells than the header; put quotes around a value with a comma"]
+            if cells.pop(_SURPLUS, "")
+            else []
+        )
         if not value["image"]:
             faults.append("the image cell is empty; fill it in or remove the row")
-        steps = [("image", locate, bool(value["image"])), ("label", labels, True), ("split", parse_split, keys["split"] in cells)]
+        steps = [
+            ("image", locate, bool(value["image"])),
+            ("label", labels, True),
+            ("split", parse_split, keys["split"] in cells),
+        ]
         for column, parse, applies in steps:
             try:
                 if applies:

@@ -55,7 +55,9 @@ def draw_roc(path: Path, curves: Mapping[str, tuple[np.ndarray, np.ndarray]], si
         axes.legend(loc="lower right")
 
 
-def draw_all(folder: Path, outcomes: Outcomes, summary: Mapping[str, Any], training: Mapping[str, Any]) -> dict[str, Path]:
+def draw_all(
+    folder: Path, outcomes: Outcomes, summary: Mapping[str, Any], training: Mapping[str, Any]
+) -> dict[str, Path]:
     """The PNG files by title."""
     folder.mkdir(exist_ok=True)
     for outdated in ("roc", "precision_recall", "training_loss", "training_auc"):
@@ -97,7 +99,9 @@ def _draw_reliability(path: Path, outcomes: Outcomes) -> None:
     confidence, correct = outcomes.confidence()
     subject = outcomes.classes[1] if len(outcomes.classes) == 2 else "the most probable class"
     bins = int(np.clip(len(correct) // 15, 2, BINS))
-    observed, stated = calibration_curve(correct, confidence.clip(0, 1), pos_label=True, n_bins=bins, strategy="quantile")
+    observed, stated = calibration_curve(
+        correct, confidence.clip(0, 1), pos_label=True, n_bins=bins, strategy="quantile"
+    )
     with figure(path, xlabel=f"Probability of {subject}", ylabel="Observed share", **_UNIT_SQUARE) as axes:
         axes.plot([0, 1], [0, 1], **_GUIDE)
         axes.plot(stated, observed, marker="o", markersize=4, label="bins of equal size")
@@ -107,7 +111,9 @@ def _draw_reliability(path: Path, outcomes: Outcomes) -> None:
 def _draw_history(path: Path, history: Sequence[Mapping], best: int, quantity: str, lines: Mapping[str, str]) -> None:
     with figure(path, xlabel="Epoch", ylabel=quantity) as axes:
         for key, name in lines.items():
-            axes.plot(*zip(*((row["epoch"], row[key]) for row in history if key in row), strict=True), marker=".", label=name)
+            axes.plot(
+                *zip(*((row["epoch"], row[key]) for row in history if key in row), strict=True), marker=".", label=name
+            )
         axes.axvline(best, label="epoch kept", **_GUIDE)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.legend()

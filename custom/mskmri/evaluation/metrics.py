@@ -52,7 +52,9 @@ def _ranking(truth: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> tupl
     return auc, np.where(false[:, -1] > 0, precision, np.nan)
 
 
-def _against_rest(truth: np.ndarray, called: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+def _against_rest(
+    truth: np.ndarray, called: np.ndarray, scores: np.ndarray, weights: np.ndarray
+) -> dict[str, np.ndarray]:
     tp, fp, fn, tn = (weights @ cell for cell in (truth & called, ~truth & called, truth & ~called, ~truth & ~called))
     present = np.where(tp + fn > 0, 1, np.nan)
     values = (present * tp / (tp + fp), tp / (tp + fn), tn / (tn + fp), present * 2 * tp / (2 * tp + fp + fn))

@@ -25,7 +25,10 @@ _HEAT_SIDE = 80
 _LEVELS = np.arange(256)
 # Clear, through red and orange, to pale yellow.
 _HEAT = np.column_stack(
-    [np.interp(_LEVELS, [0, 90, 180, 255], stops) for stops in ([150, 230, 255, 255], [0, 30, 150, 245], [60, 30, 0, 130])]
+    [
+        np.interp(_LEVELS, [0, 90, 180, 255], stops)
+        for stops in ([150, 230, 255, 255], [0, 30, 150, 245], [60, 30, 0, 130])
+    ]
     + [np.interp(_LEVELS, [20, 120, 255], [0, 120, 175])]
 ).astype(np.uint8)
 
@@ -76,7 +79,9 @@ def tiled(stack: np.ndarray) -> np.ndarray:
     return padded.reshape(-1, columns, height, width).swapaxes(1, 2).reshape(-1, columns * width)
 
 
-def viewer_case(prediction: Prediction, classes: Sequence[str], slices: np.ndarray, explanation: Explanation | None) -> dict:
+def viewer_case(
+    prediction: Prediction, classes: Sequence[str], slices: np.ndarray, explanation: Explanation | None
+) -> dict:
     """What the `viewer` macro shows of one exam. "bytes" is its size in a page."""
 
     def shrunk(image: np.ndarray, side: int) -> Image.Image:

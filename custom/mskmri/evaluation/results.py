@@ -105,7 +105,9 @@ class EvaluationWriter:
         rows = [[name, with_interval(summary, name).ljust(22)] for name in names if name in summary]
         seen = f", {count} of them seen in training" if (count := summary["n_seen_in_training"]) else ""
         log.info(f"{len(scored)} exams ({self.exams.split}){seen}, with 95% intervals:\n{aligned(rows)}")
-        log.info(f"Report: {self.folder / 'report.html'}" if self.report else f"Metrics: {self.folder / 'metrics.json'}")
+        log.info(
+            f"Report: {self.folder / 'report.html'}" if self.report else f"Metrics: {self.folder / 'metrics.json'}"
+        )
 
     def _seen(self, scored: Sequence[Prediction]) -> int:
         fingerprints = self.model.seen("train", "val")

@@ -48,7 +48,9 @@ def list_for_evaluation(
         else Path(stored["source"]).is_relative_to(root.resolve())
     ):
         reading = {key: value or stored[key] for key, value in reading.items()}
-    listing = list_dataset(root, model.classes, labels=labels, plane=model.plane, task=model.settings["task"], **reading)
+    listing = list_dataset(
+        root, model.classes, labels=labels, plane=model.plane, task=model.settings["task"], **reading
+    )
     listing.problems = [p for p in listing.problems if MISSING not in p]  # a missing exam gets its row, as refused
 
     if all(record.split != "val" for record in listing.records):

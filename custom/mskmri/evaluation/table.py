@@ -52,18 +52,23 @@ class PredictionWriter:
             self.refused.append(f"{record.exam}: {prediction.message}")
         else:
             row |= {"status": "ok", "prediction": self.classes[prediction.predicted]}
-            row |= {f"p_{name}": f"{p:.{DECIMALS}f}" for name, p in zip(self.classes, prediction.probabilities, strict=True)}
+            row |= {
+                f"p_{name}": f"{p:.{DECIMALS}f}" for name, p in zip(self.classes, prediction.probabilities, strict=True)
+            }
             self.counts[row["prediction"]] += 1
             self.counts[""] += bool(prediction.notes)
         self._write("a", row)
         self._bar.update()
 
+    @property
+    def rows(self) -> int:
+        return sum(self.counts[name] for name in self.classes) + len(self.refused)
+
     def finish(self) -> None:
         self._bar.close()
-        scored = sum(self.counts[name] for name in self.classes)
         found = ", ".join(f"{self.counts[name]} {name}" for name in self.classes)
         noted = f" {self.counts['']} have a note in the message column." if self.counts[""] else ""
-        log.info(f"Scored {scored} of {scored + len(self.refused)} exams ({found}): {self.path}{noted}")
+        log.info(f"Scored {self.rows - len(self.refused)} of {self.rows} exams ({found}): {self.path}{noted}")
 
     def raise_if_refused(self) -> None:
         if self.refused:
@@ -76,4 +81,6 @@ class PredictionWriter:
             with self.path.open(mode, newline="", encoding="utf-8", errors="replace") as file:
                 csv.DictWriter(file, self.columns, extrasaction="ignore").writerow(as_text(row))
         except OSError as error:
-            raise UserError(f"{self.path} cannot be written ({error.strerror}). Close it, or give --output_dir.") from None
+            raise UserError(
+                f"{self.path} cannot be written ({error.strerror}). Close it, or give --output_dir."
+            ) from None

@@ -58,7 +58,9 @@ class Explainer:
             curves: list[torch.Tensor] = []
             for attention in filter(None, (member.attention for member in members)):
                 hooks.enter_context(
-                    attention.register_forward_pre_hook(lambda module, args: curves.append(module.weights(args[0].detach())))
+                    attention.register_forward_pre_hook(
+                        lambda module, args: curves.append(module.weights(args[0].detach()))
+                    )
                 )
             raw = network.logits(slices, torch.tensor([exam.facts.lengths]))
             logits = network.calibration(raw.detach())
@@ -73,7 +75,9 @@ class Explainer:
             maps = sum((mirror.flip(2) for mirror in mirrored), start=maps)
             total += maps / maps.max().clamp(min=1e-30)
         curve = torch.stack([w / w.sum() for w in curves]).mean(dim=0).cpu().numpy() if curves else None
-        return logits, Explanation(exam, METHODS[self.method], target, (total / total.max().clamp(min=1e-30)).numpy(), curve)
+        return logits, Explanation(
+            exam, METHODS[self.method], target, (total / total.max().clamp(min=1e-30)).numpy(), curve
+        )
 
 
 Reader = Callable[[int], torch.Tensor]  # a class -> maps (N, H, W) that are not negative, once the passes are done
@@ -82,7 +86,11 @@ Reader = Callable[[int], torch.Tensor]  # a class -> maps (N, H, W) that are not
 def _reader(classifier: Any, method: str, hooks: ExitStack) -> Reader:
     encoder = classifier.encoder
     if method == "gradcam" if encoder.has_tokens else method in ("rollout", "last_attention"):
-        kind, choices = ("a transformer", "gradient, rollout or last_attention") if encoder.has_tokens else ("a CNN", "gradient or gradcam")
+        kind, choices = (
+            ("a transformer", "gradient, rollout or last_attention")
+            if encoder.has_tokens
+            else ("a CNN", "gradient or gradcam")
+        )
         raise UserError(f"the backbone is {kind}, for which --explain_method is {choices}, not {method}.")
     if method == "gradient" and encoder.patches and isinstance(classifier.head, LogSumExpHead):
         tap = Tap(classifier.head.score, hooks)  # the gradient is each patch's share in the class's soft maximum
@@ -111,7 +119,9 @@ def _cnn_reader(encoder: Any, method: str, hooks: ExitStack) -> Reader:
 
     def read(_: int) -> torch.Tensor:
         if method == "gradcam":
-            return _enlarged(taps[0].map(lambda a, g: (a * g.mean(positions, keepdim=True)).sum(channels).relu()), encoder.image_size)
+            return _enlarged(
+                taps[0].map(lambda a, g: (a * g.mean(positions, keepdim=True)).sum(channels).relu()), encoder.image_size
+            )
         levels = [_enlarged(tap.map(lambda a, g: (a * g).sum(channels).relu()), encoder.image_size) for tap in taps]
         return torch.stack([level / level.max().clamp(min=1e-30) for level in levels]).sum(dim=0)
 
@@ -122,7 +132,9 @@ def _transformer_reader(encoder: Any, method: str, hooks: ExitStack) -> Reader:
     prefix = encoder.prefix_tokens
     if method == "gradient":
         taps = [Tap(block.norm1, hooks) for block in blocks(encoder)[-_BLOCKS:]]
-        return lambda _: _from_patches(encoder, sum(tap.map(lambda a, g: (a * g).sum(2)) for tap in taps).relu()[:, prefix:])
+        return lambda _: _from_patches(
+            encoder, sum(tap.map(lambda a, g: (a * g).sum(2)) for tap in taps).relu()[:, prefix:]
+        )
     layers = [AttentionTap(block.attn, hooks) for block in blocks(encoder)[-1 if method == "last_attention" else 0 :]]
 
     def read(_: int) -> torch.Tensor:

@@ -23,11 +23,15 @@ def on_own_grid(explanation: Explanation) -> np.ndarray:
         raise UserError("heatmaps need mskmri.OrientSlicesd in the preprocessing.")
     to_input = np.linalg.solve(exam.affine, exam.info.display.affine)  # only scales and shifts rows and columns
     rows, columns = (
-        torch.tensor((2 * (to_input[i, i] * np.arange(exam.info.display.shape[i]) + to_input[i, 3]) + 1) / maps.shape[i] - 1)
+        torch.tensor(
+            (2 * (to_input[i, i] * np.arange(exam.info.display.shape[i]) + to_input[i, 3]) + 1) / maps.shape[i] - 1
+        )
         for i in (1, 2)
     )
     grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1).float()
-    shown = F.grid_sample(maps[:, None], grid.expand(len(maps), -1, -1, -1), padding_mode="border", align_corners=False)[:, 0]
+    shown = F.grid_sample(
+        maps[:, None], grid.expand(len(maps), -1, -1, -1), padding_mode="border", align_corners=False
+    )[:, 0]
     shown = to_bytes((shown / shown.max().clamp(min=1e-30)).numpy())
     return apply_orientation(shown, io_orientation(np.linalg.solve(exam.info.grid.affine, exam.info.display.affine)))
 

@@ -28,9 +28,13 @@ _WEIGHTS: dict[str, Any] = {"per_channel": True, "reduce_range": True, "weight_t
 
 
 def splits_of(model: Model, dataset_dir: Path, labels: Path | None) -> tuple[list[Record], list[Record]]:
-    train, val = (list_for_evaluation(model, dataset_dir, labels=labels, split=name).checked() for name in ("train", "val"))
+    train, val = (
+        list_for_evaluation(model, dataset_dir, labels=labels, split=name).checked() for name in ("train", "val")
+    )
     if val.split != "val" or len({record.label for record in val.records}) < len(model.classes):
-        raise UserError(f"{val.source} has no val split with every class. Give the dataset that the model was trained on.")
+        raise UserError(
+            f"{val.source} has no val split with every class. Give the dataset that the model was trained on."
+        )
     return train.records, val.records
 
 
@@ -49,7 +53,9 @@ class _Samples(quantization.CalibrationDataReader):
     def get_next(self) -> dict[str, np.ndarray] | None:
         if (exam := next(self.exams, None)) is None:
             return None
-        planes = [plane[:, :: -(-plane.shape[1] // _CALIBRATION_SLICES)] for plane in exam.image.split(exam.facts.lengths, 1)]
+        planes = [
+            plane[:, :: -(-plane.shape[1] // _CALIBRATION_SLICES)] for plane in exam.image.split(exam.facts.lengths, 1)
+        ]
         lengths = {"lengths": np.array([[plane.shape[1] for plane in planes]])} if len(planes) > 1 else {}
         return {"image": torch.cat(planes, dim=1)[None].numpy(), **lengths}
 

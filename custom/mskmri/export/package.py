@@ -46,7 +46,9 @@ def export_bundle(
         from mskmri.export import int8 as quantisation
 
         if dataset_dir is None:
-            raise UserError("--int8 calibrates on your training exams and is checked on validation. Give --dataset_dir.")
+            raise UserError(
+                "--int8 calibrates on your training exams and is checked on validation. Give --dataset_dir."
+            )
         train, val = quantisation.splits_of(model, dataset_dir, labels)
 
     with tempfile.TemporaryDirectory(prefix=".export-", dir=bundle) as scratch:
@@ -57,7 +59,9 @@ def export_bundle(
         _write_graphs(files, network, model, copy / "configs")
         differences = graphs.verify(model, files)
         for name, difference in differences.items():
-            log.info(f"{name} agrees with PyTorch to {difference:.1e} at {', '.join(map(str, graphs.SLICE_COUNTS))} slices.")
+            log.info(
+                f"{name} agrees with PyTorch to {difference:.1e} at {', '.join(map(str, graphs.SLICE_COUNTS))} slices."
+            )
 
         cost = None
         if int8:
@@ -73,7 +77,9 @@ def export_bundle(
 
         export = Path(scratch, "export")
         wheel = wheels.own_wheel(copy / "wheels")
-        card = _render("model_card.md", model=model, int8=cost, wheel=wheel.name, checks=differences, **_card_facts(model))
+        card = _render(
+            "model_card.md", model=model, int8=cost, wheel=wheel.name, checks=differences, **_card_facts(model)
+        )
         (copy / "docs/README.md").write_text(card, encoding="utf-8")
         _lay_out_deploy(export / "deploy", model, copy, wheel)
         (export / "model_card.md").write_text(card, encoding="utf-8")
@@ -89,7 +95,12 @@ def export_bundle(
         shutil.rmtree(bundle / "export/deploy", ignore_errors=True)
         for path in list(export.iterdir()):
             path.replace(bundle / "export" / path.name)
-    written = [*(f"models/{path.name}" for path in files), f"export/{copy.name}.zip", "export/model_card.md", "export/deploy/"]
+    written = [
+        *(f"models/{path.name}" for path in files),
+        f"export/{copy.name}.zip",
+        "export/model_card.md",
+        "export/deploy/",
+    ]
     log.info("\n  ".join([f"Wrote, in {bundle}:", *written]))
     log.info(f"Next:\n  {command('mskmri', 'deploy', '-m', bundle, '-i', 'DICOM', '-o', 'OUT')}")
     log.info(f"  {command('mskmri', 'label', bundle, '--studies', 'EXAMS')}")
@@ -100,7 +111,10 @@ def _copy_without_private_parts(model: Model, bundle: Path, copy: Path) -> None:
     (copy / "docs").mkdir(parents=True)
     write_json(copy / "models" / DESCRIPTION, model.description)
     for name in _WORKFLOWS:
-        config, untouched = read_json(bundle / "configs" / name), read_json(shipped("bundles") / BUNDLES["knee"] / "configs" / name)
+        config, untouched = (
+            read_json(bundle / "configs" / name),
+            read_json(shipped("bundles") / BUNDLES["knee"] / "configs" / name),
+        )
         config |= {key: untouched[key] for key in _PRIVATE if key in untouched and isinstance(config.get(key), str)}
         write_json(copy / "configs" / name, config)
     for name in ("configs/metadata.json", "configs/logging.conf", "LICENSE", "models/model.pt"):
@@ -130,14 +144,20 @@ def _accept(cost: dict[str, Any], max_auc_loss: float) -> None:
         f"probability changes by at most {cost['largest_change']:.3f}, and {cost['flipped_decisions']} decisions flip"
     )
     if not cost["auc_float"] - cost["auc"] <= max_auc_loss + 1e-12:
-        raise UserError(f"int8 is refused: {found}. That is more than --max_auc_loss {max_auc_loss:g}; export without --int8.")
+        raise UserError(
+            f"int8 is refused: {found}. That is more than --max_auc_loss {max_auc_loss:g}; export without --int8."
+        )
     log.info(f"{INT8}: {found}.")
 
 
 def _render(template: str, **values: Any) -> str:
     loader = jinja2.PackageLoader("mskmri.export")
     options: dict[str, Any] = {"trim_blocks": True, "keep_trailing_newline": True, "undefined": jinja2.StrictUndefined}
-    return jinja2.Environment(loader=loader, autoescape=template.endswith(".md"), **options).get_template(template).render(values)
+    return (
+        jinja2.Environment(loader=loader, autoescape=template.endswith(".md"), **options)
+        .get_template(template)
+        .render(values)
+    )
 
 
 def _card_facts(model: Model) -> dict[str, Any]:

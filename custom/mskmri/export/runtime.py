@@ -54,10 +54,14 @@ def embedded_description(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".ts":
             with zipfile.ZipFile(path) as archive:
-                return json.loads(archive.read(next(n for n in archive.namelist() if n.endswith(f"/extra/{DESCRIPTION}"))))
+                return json.loads(
+                    archive.read(next(n for n in archive.namelist() if n.endswith(f"/extra/{DESCRIPTION}")))
+                )
         return json.loads(OnnxNetwork(path).session.get_modelmeta().custom_metadata_map[DESCRIPTION])
     except Exception as error:  # zipfile, protobuf and json each have their own kinds
-        raise UserError(f"{path} is damaged, or was not written by `mskmri export`. Export the bundle again.") from error
+        raise UserError(
+            f"{path} is damaged, or was not written by `mskmri export`. Export the bundle again."
+        ) from error
 
 
 def open_model(bundle: str | os.PathLike | None, file: str | os.PathLike | None = None) -> Model:

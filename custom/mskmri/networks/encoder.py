@@ -73,7 +73,9 @@ class SliceEncoder(nn.Module):
         self.patches, self.freeze, self.freeze_norm = output == "patches", freeze, freeze_norm
         self.prefix_tokens = int(getattr(self.backbone, "num_prefix_tokens", 0))
         self.channels_last = getattr(self.backbone, "output_fmt", "") == "NHWC"
-        self.recompute_above = 0  # if set, larger inputs are recomputed in the backward pass, this many slices at a time
+        self.recompute_above = (
+            0  # if set, larger inputs are recomputed in the backward pass, this many slices at a time
+        )
         self.compiled: Callable[[torch.Tensor], torch.Tensor] | None = None
         if not self.patches and ClassTokenBlock.fits(self.backbone):
             self.backbone.blocks[-1] = ClassTokenBlock(self.backbone.blocks[-1])
@@ -90,7 +92,9 @@ class SliceEncoder(nn.Module):
                 maps = self._as_maps(native)
                 self.map_size, self.out_features = list(maps.shape[2:]), int(self.embed(maps).shape[2])
         except (RuntimeError, AssertionError) as error:
-            raise UserError(f"the backbone cannot take slices of {image_size} pixels ({error}). Change --image_size.") from error
+            raise UserError(
+                f"the backbone cannot take slices of {image_size} pixels ({error}). Change --image_size."
+            ) from error
         self.train()
 
     def train(self, mode: bool = True) -> Self:

@@ -90,7 +90,9 @@ class Publisher:
         cohort, earlier = self.cohort, self.earlier.description if self.earlier else {}
         shipped = read_json(path) if (path := self.source / "configs/train.json").exists() else {}
         seen = {
-            split: sorted({e.facts.fingerprint for e in cohort.part(split)}.union(earlier.get("seen", {}).get(split, [])))
+            split: sorted(
+                {e.facts.fingerprint for e in cohort.part(split)}.union(earlier.get("seen", {}).get(split, []))
+            )
             for split in ("train", "val")
         }
         return {
@@ -124,7 +126,9 @@ class Publisher:
 
     def _closing_message(self, model: Model, best_epoch: int, had_model: bool) -> str:
         def workflow(name: str, *arguments: object) -> str:
-            return command("python", "-m", "monai.bundle", "run", "--config_file", self.target / f"configs/{name}.json", *arguments)
+            return command(
+                "python", "-m", "monai.bundle", "run", "--config_file", self.target / f"configs/{name}.json", *arguments
+            )
 
         listing = self.cohort.listing
         source = Path(listing.source or "")
@@ -147,4 +151,8 @@ class Publisher:
 def validation_summary(logits: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
     """Enough to choose another threshold later. The rows are sorted, so that none can be traced to its exam."""
     rows = sorted(zip(labels.tolist(), logits.softmax(dim=1).double().numpy().round(8).tolist(), strict=True))
-    return {"auc": auc_of(logits, labels), "labels": [row[0] for row in rows], "probabilities": [row[1] for row in rows]}
+    return {
+        "auc": auc_of(logits, labels),
+        "labels": [row[0] for row in rows],
+        "probabilities": [row[1] for row in rows],
+    }

@@ -69,7 +69,9 @@ class Run:
 
     def _start(self, engine: SupervisedTrainer) -> None:
         engine.state.run, runs = self, self.publisher.target / "runs"
-        earlier = distributed.on_first_process(lambda: max(runs.glob("*/last.pt"), default=None) if self.resume else None)
+        earlier = distributed.on_first_process(
+            lambda: max(runs.glob("*/last.pt"), default=None) if self.resume else None
+        )
         if earlier:
             self.folder = earlier.parent
             self._load(engine, earlier)
@@ -116,7 +118,9 @@ class Run:
 
     def _finish_epoch(self, engine: SupervisedTrainer) -> None:
         epoch = engine.state.epoch
-        self.history.append(row := {"epoch": epoch, "train_loss": self._mean_loss(), "learning_rate": self._learning_rate})
+        self.history.append(
+            row := {"epoch": epoch, "train_loss": self._mean_loss(), "learning_rate": self._learning_rate}
+        )
         self._stop_if_done(engine)
         if epoch == engine.state.max_epochs and self.validator.state.epoch != epoch:
             self.validator.run(epoch)
@@ -133,7 +137,12 @@ class Run:
             self.best_epoch = epoch
             self._best = {"weights": weights, "scores": self.metric.scores, "labels": self.metric.labels}
             _write(self._best_file(), self._best)
-        state = {"history": self.history, "best_epoch": self.best_epoch, "settings": self._settings(), "weights": weights}
+        state = {
+            "history": self.history,
+            "best_epoch": self.best_epoch,
+            "settings": self._settings(),
+            "weights": weights,
+        }
         state |= {"optimizer": engine.optimizer.state_dict()["state"], "scaler": self.step.scaler.state_dict()}
         _write(self.folder / "last.pt", state)
         if self.best_epoch == epoch and distributed.rank() == 0:

@@ -128,7 +128,9 @@ class PackedStep:
     def _augment(self, image: torch.Tensor, item: dict[str, Any]) -> list[torch.Tensor]:
         assert self.augmentation is not None
         random = self.batches.random(2, item["index"])
-        return [self.augmentation(plane.transpose(0, 1), random).transpose(0, 1) for plane in image.split(item["lengths"])]
+        return [
+            self.augmentation(plane.transpose(0, 1), random).transpose(0, 1) for plane in image.split(item["lengths"])
+        ]
 
     def _passes(self, batch: Batch) -> Iterator[Batch]:
         limit = self.slices_per_pass or 0

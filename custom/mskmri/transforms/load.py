@@ -23,7 +23,9 @@ class LoadImageExamd(MapTransform):
         rules: the fields of `SeriesRules`.
     """
 
-    def __init__(self, keys: KeysCollection, *, plane: str | None = None, rules: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, keys: KeysCollection, *, plane: str | None = None, rules: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__(keys)
         self.plane = plane and check_plane(plane)
         self.rules = SeriesRules(**(rules or {}))

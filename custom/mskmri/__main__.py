@@ -1,0 +1,5 @@
+import sys
+
+from mskmri.cli import main
+
+sys.exit(main())

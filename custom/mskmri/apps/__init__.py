@@ -1,0 +1,1 @@
+"""The two hosts: MONAI Deploy and MONAI Label."""

@@ -1,0 +1,137 @@
+"""The MONAI Deploy application: read a study -> classify it -> write its report.
+
+It reads with mskmri's own reader, because the SDK's volume operator swaps the spacings of non-square pixels, mixes
+echoes and accepts missing slices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from monai.deploy.conditions import CountCondition
+from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
+
+from mskmri.apps.dicom_results import Sources, heatmap_series, structured_report
+from mskmri.apps.serving import Served
+from mskmri.data.exam import opened
+from mskmri.data.layouts import list_unlabelled
+from mskmri.data.prepared import PreparedExam, Refusal, prepare
+from mskmri.data.records import Record
+from mskmri.errors import UserError
+from mskmri.evaluation.predict import Prediction
+from mskmri.evaluation.table import PredictionWriter
+from mskmri.export.runtime import open_path
+from mskmri.files import digest, replacing
+
+
+class StudyReader(Operator):
+    def __init__(self, fragment: Any, records: Sequence[Record], served: Served) -> None:
+        self.records, self.served = iter(records), served
+        super().__init__(fragment, CountCondition(fragment, len(records)), name="reader")
+
+    def setup(self, spec: OperatorSpec) -> None:
+        spec.output("study")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        record = next(self.records)
+        try:
+            with opened(record.image) as path:  # a zip's headers are needed for the report, after its pixels
+                exam = prepare(self.served.preprocessing, replace(record, image=path))
+                exam.record = record
+                study = exam, Sources(exam.info) if isinstance(exam, PreparedExam) else None
+        except (
+            Exception
+        ) as error:  # zipfile and pydicom each have their own kinds, and one study must not stop the rest
+            study = Refusal(record, str(error)), None
+        op_output.emit(study, "study")
+
+
+class Classifier(Operator):
+    def __init__(self, fragment: Any, served: Served, explain: bool) -> None:
+        self.predict = served.explain if explain else served.predict
+        super().__init__(fragment, name="classifier")
+
+    def setup(self, spec: OperatorSpec) -> None:
+        spec.input("study")
+        spec.output("result")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        exam, sources = op_input.receive("study")
+        try:
+            prediction = self.predict(exam)
+        except UserError as error:
+            prediction = Prediction(exam.record, notes=[str(error)])
+        op_output.emit((prediction, sources), "result")
+
+
+class ReportWriter(Operator):
+    def __init__(self, fragment: Any, served: Served, table: PredictionWriter) -> None:
+        self.model, self.table = served.model, table
+        super().__init__(fragment, name="writer")
+
+    def setup(self, spec: OperatorSpec) -> None:
+        spec.input("result")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        prediction, sources = op_input.receive("result")
+        if prediction.probabilities is not None:
+            try:
+                self._write(prediction, sources)
+            except (ValueError, OSError) as error:
+                prediction = Prediction(prediction.record, notes=[f"its report cannot be written ({error})."])
+        self.table.add(prediction)
+
+    def _write(self, prediction: Prediction, sources: Sources) -> None:
+        folder = self.table.path.parent
+        stem = f"{prediction.record.stem}-{digest(prediction.record.exam, sources.study, self.model.description['name'])[:8]}"
+        files = {}
+        if prediction.explanation:
+            prediction.heatmap = f"{stem}-heatmap"
+            images = heatmap_series(prediction.explanation, sources)
+            files = {f"{prediction.heatmap}/{image.InstanceNumber:04d}.dcm": image for image in images}
+        files[f"{stem}-report.dcm"] = structured_report(prediction, self.model, sources)
+        for outdated in folder.glob(f"{stem}-heatmap/*.dcm"):
+            outdated.unlink()
+        for name, dataset in files.items():
+            with replacing(folder / name, durable=False) as scratch:
+                dataset.save_as(scratch, enforce_file_format=True)
+
+
+class ExamClassification(Application):
+    def __init__(self, records: Sequence[Record], served: Served, table: PredictionWriter, explain: bool) -> None:
+        self._parts = records, served, table, explain
+        super().__init__(["mskmri"])
+
+    def compose(self) -> None:
+        records, served, table, explain = self._parts
+        classifier = Classifier(self, served, explain)
+        self.add_flow(StudyReader(self, records, served), classifier)
+        self.add_flow(classifier, ReportWriter(self, served, table))
+
+
+def run_application(
+    model: Path | None, studies: Path | None, output: Path | None, *, series: str | None = None, explain: bool = False
+) -> None:
+    """A path that is None comes from the environment, as in a MONAI Application Package."""
+    defaults = RuntimeEnv()
+    model, studies, output = (
+        Path(model or defaults.model),
+        Path(studies or defaults.input),
+        Path(output or defaults.output),
+    )
+    for flag, path in (("-m", model), ("-i", studies)):
+        if not path.exists():
+            raise UserError(f"{path}: no such file or folder. Check {flag}.")
+    inside = [] if (model / "configs").exists() else list(model.glob("*/configs"))  # a package has a folder per model
+    served = Served(*open_path(inside[0].parent if len(inside) == 1 else model))
+    records = list_unlabelled(studies, served.model.classes, plane=served.model.plane, series=series).checked().records
+    table = PredictionWriter(output, served.model, heatmaps=explain)
+    table.start(len(records))
+    ExamClassification(records, served, table, explain).run()
+    table.finish()
+    table.raise_if_refused()
+    if table.rows < len(records):
+        raise UserError(f"the application stopped after {table.rows} of {len(records)} studies.")

@@ -1,0 +1,1 @@
+"""The MONAI Label app: infer, label exams, train from those labels, and pick the next exam to label."""

@@ -1,0 +1,61 @@
+"""The app itself. MONAI Label looks for it in a file of this name."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from monailabel.interfaces.app import MONAILabelApp
+
+from mskmri import __version__
+from mskmri.apps.label.datastore import ExamDatastore
+from mskmri.apps.label.sources import DicomWebSource, FolderSource
+from mskmri.apps.label.tasks import Classify, Heatmap, LiveBundle, MostUncertain, RandomExam, Train, Uncertainty
+from mskmri.errors import UserError
+
+
+class ExamLabelApp(MONAILabelApp):
+    def __init__(self, app_dir: str, studies: str, conf: dict[str, Any]) -> None:
+        self.bundles: dict[str, LiveBundle] = {}
+        for bundle in map(LiveBundle, map(Path, conf["bundles"])):
+            if self.bundles.setdefault(bundle.name, bundle) is not bundle:
+                raise UserError(f"two bundles are in folders called {bundle.name}. Rename one.")
+        super().__init__(
+            app_dir, studies, conf, "mskmri", "Classifies whole MRI exams. For research only.", __version__
+        )
+
+    def init_datastore(self) -> ExamDatastore:
+        models = [bundle.model for bundle in self.bundles.values()]
+        planes = {model.plane for model in models}
+        is_remote = self.studies.startswith(("http://", "https://"))
+        source = (
+            DicomWebSource(self.studies)
+            if is_remote
+            else FolderSource(Path(self.studies), planes.pop() if len(planes) == 1 else None)
+        )
+        return ExamDatastore(source, Path(self.conf["labels_dir"] or source.labels_dir), models)
+
+    def init_infers(self) -> dict[str, Any]:
+        tasks = {name: Classify(bundle) for name, bundle in self.bundles.items()}
+        return tasks | {f"{name}_heatmap": Heatmap(bundle) for name, bundle in self.bundles.items()}
+
+    def init_trainers(self) -> dict[str, Train]:
+        return {name: Train(bundle, self.conf["overrides"]) for name, bundle in self.bundles.items()}
+
+    def init_scoring_methods(self) -> dict[str, Uncertainty]:
+        return {"uncertainty": Uncertainty(self.bundles)}
+
+    def init_strategies(self) -> dict[str, Any]:
+        return {"uncertainty": MostUncertain(Uncertainty(self.bundles)), "random": RandomExam()}
+
+    def infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
+        """Tasks read the exam itself, where MONAI Label would hand them the copy that viewers download."""
+        record = self.datastore().record(str(request["image"]), or_upload=True)
+        return super().infer(request | {"record": record}, _Locations(self.datastore()))
+
+
+class _Locations:
+    """A datastore that gives each exam's name in place of making a file of it."""
+
+    def __init__(self, datastore: ExamDatastore) -> None:
+        self.save_label, self.get_image_uri = datastore.save_label, str

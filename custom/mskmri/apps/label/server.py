@@ -1,0 +1,76 @@
+"""Starting MONAI Label's server on this app."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from mskmri.errors import UserError
+
+
+def serve(
+    bundles: Sequence[Path], studies: str, host: str, port: int, labels_dir: Path | None, overrides: Mapping[str, Any]
+) -> None:
+    """MONAI Label takes its settings from the environment, which its training and scoring processes inherit."""
+    is_remote = studies.startswith(("http://", "https://"))
+    if not is_remote and not Path(studies).is_dir():
+        raise UserError(f"{studies}: no such folder. --studies is a folder of exams or a DICOMweb URL.")
+    conf = {
+        "bundles": [str(path.resolve()) for path in bundles],
+        "labels_dir": labels_dir and str(labels_dir.resolve()),
+        "overrides": dict(overrides),
+    }
+    os.environ.update(
+        MONAI_LABEL_APP_DIR=str(Path(__file__).parent),
+        MONAI_LABEL_STUDIES=studies if is_remote else str(Path(studies).resolve()),
+        MONAI_LABEL_APP_CONF=json.dumps(conf),
+        MONAI_LABEL_SERVER_PORT=str(port),
+        MONAI_LABEL_AUTO_UPDATE_SCORING="false",  # it would start a new process after every request for a sample
+    )
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"the server cannot listen on {host}:{port} ({error}). Give another --port.") from None
+
+    import uvicorn
+    from fastapi.responses import JSONResponse
+    from monailabel.app import app
+    from monailabel.interfaces.exception import MONAILabelException
+    from monailabel.interfaces.utils.app import app_instance
+
+    app_instance()  # a bad bundle or dataset is reported here, before the server runs
+    app.add_exception_handler(UserError, lambda _, error: JSONResponse({"detail": str(error)}, 400))
+    app.add_exception_handler(MONAILabelException, lambda _, error: JSONResponse({"detail": error.msg}, 400))
+
+    @app.middleware("http")
+    async def refuse_other_sites(request: Any, answer: Callable) -> Any:
+        if is_foreign(request.headers.get("host", ""), request.headers.get("origin"), loopback=_is_loopback(host)):
+            return JSONResponse({"detail": "Requests from other web sites are refused."}, 403)
+        return await answer(request)
+
+    print(f"MONAI Label is at http://{host}:{port}. Ctrl-C stops it.", flush=True)
+    uvicorn.Server(uvicorn.Config(app, host=host, port=port, log_level="warning")).run([listener])
+
+
+def _is_loopback(name: str | None) -> bool:
+    try:
+        return name == "localhost" or ipaddress.ip_address(name or "").is_loopback
+    except ValueError:
+        return False
+
+
+def is_foreign(host: str, origin: str | None, *, loopback: bool) -> bool:
+    """Whether a page from elsewhere made this request. MONAI Label would let any page in the user's browser read exams."""
+    if loopback and not _is_loopback(urlsplit(f"//{host}").hostname):
+        return True
+    return (
+        origin is not None
+        and urlsplit(origin).netloc != host
+        and origin not in os.environ.get("MONAI_LABEL_CORS_ORIGINS", "").split('"')
+    )

@@ -1,0 +1,223 @@
+"""The `mskmri` command. Each subcommand imports what it needs, so that `--help` answers at once."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from mskmri import __version__
+from mskmri.bundle.workflows import BUNDLES, find_bundle, find_overlay, init_bundle, override_value
+from mskmri.errors import UserError, user_error_behind
+
+Arguments = argparse.Namespace
+_OVERRIDES = "Any other --name value is passed on to the bundle's training config, such as --epochs 5."
+
+
+def _require(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UserError(
+            f"{extra} is not set up here. Run `mskmri install {extra}`, or `make {extra}-env` in a checkout."
+        )
+
+
+def _demo(arguments: Arguments) -> None:
+    from mskmri.demo import run_demo
+
+    run_demo(arguments.folder)
+
+
+def _init(arguments: Arguments) -> None:
+    from mskmri.console import command
+
+    init_bundle(arguments.name, arguments.folder)
+    config = arguments.folder / "configs/train.json"
+    print(f"Copied {arguments.name} and the overlays to {arguments.folder}. Next:")
+    print(f"  {command('mskmri', 'check', 'DATA', '--bundle', arguments.folder)}")
+    print(
+        f"  {command('python', '-m', 'monai.bundle', 'run', 'training', '--config_file', config, '--dataset_dir', 'DATA')}"
+    )
+
+
+def _check(arguments: Arguments) -> None:
+    bundle = find_bundle(arguments.bundle)
+    overlays = [find_overlay(name, bundle) for name in arguments.overlays]
+    from mskmri.check import check_dataset
+
+    check_dataset(arguments.data, bundle, arguments.output_dir, overlays, **arguments.overrides)
+
+
+def _threshold(arguments: Arguments) -> None:
+    from mskmri.bundle.decision import OperatingPoint
+    from mskmri.bundle.model import Model
+    from mskmri.bundle.saving import set_threshold
+
+    model = Model.in_bundle(arguments.bundle).require_trained()
+    point = OperatingPoint(
+        model.classes, arguments.operating_point, arguments.operating_class, arguments.target_sensitivity
+    )
+    print(
+        f"It now predicts {set_threshold(model, point).decision.describe(model.classes)}. Export it again if you had."
+    )
+
+
+def _export(arguments: Arguments) -> None:
+    from mskmri.export.package import export_bundle
+
+    options = {key: getattr(arguments, key) for key in ("int8", "dataset_dir", "labels", "max_auc_loss")}
+    export_bundle(arguments.bundle, **options)
+
+
+def _deploy(arguments: Arguments) -> None:
+    _require("holoscan", "deploy")
+    os.environ.setdefault("HOLOSCAN_LOG_LEVEL", "ERROR")
+    from mskmri.apps.deploy import run_application
+
+    run_application(
+        arguments.model, arguments.input, arguments.output, series=arguments.series, explain=arguments.explain
+    )
+
+
+def _label(arguments: Arguments) -> None:
+    _require("monailabel", "label")
+    from mskmri.apps.label.server import serve
+
+    serve(
+        arguments.bundles, arguments.studies, arguments.host, arguments.port, arguments.labels_dir, arguments.overrides
+    )
+
+
+def _compare(arguments: Arguments) -> None:
+    bundle = find_bundle(arguments.bundle)
+    from mskmri.compare.rows import parse_rows
+
+    rows = parse_rows([*arguments.sets, *arguments.rows], bundle)
+    from mskmri.compare.runner import compare
+
+    options = {key: getattr(arguments, key) for key in ("folds", "split", "ensemble", "overrides")}
+    compare(arguments.data, bundle, rows, arguments.output_dir, **options)
+
+
+def _install(arguments: Arguments) -> None:
+    from mskmri.install import install
+
+    install(arguments.extra)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mskmri",
+        description="MONAI bundles that classify knee and shoulder MRI exams. For research only.",
+        epilog="Training, evaluation and inference run through `python -m monai.bundle run`.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[[Arguments], None], summary: str, epilog: str | None = None) -> Callable:
+        own = commands.add_parser(
+            run.__name__[1:], help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+        own.set_defaults(run=run, parser=own)
+        return own.add_argument
+
+    add = command(_demo, "draw phantoms, then train and evaluate both bundles on them")
+    add("folder", nargs="?", type=Path, default=Path("demo"), help="where everything goes (default: demo)")
+
+    add = command(_init, "copy a bundle and the overlays out of the package")
+    add("name", choices=list(BUNDLES.values()))
+    add("folder", type=Path, help="it becomes the bundle")
+
+    add = command(_check, "audit a dataset before training", _OVERRIDES)
+    add("data", type=Path, help="the dataset's folder")
+    add("--bundle", required=True, help="a bundle's folder or name")
+    add("--overlays", nargs="+", default=[], metavar="NAME", help="those that training will use")
+    add(
+        "--output_dir", "-o", type=Path, default=Path("check"), help="for the table and contact sheets (default: check)"
+    )
+
+    add = command(_threshold, "choose another operating point for a trained bundle, on its validation scores")
+    add("bundle", type=Path)
+    add("--operating_point", choices=["accuracy", "youden", "sensitivity"], required=True)
+    add("--target_sensitivity", type=float, default=0.9, help="(default: 0.9)")
+    add("--operating_class", help="the class that the threshold is for, where there are more than two")
+
+    add = command(_export, "write TorchScript, ONNX, a zip of the bundle and the Deploy package")
+    add("bundle", type=Path)
+    add("--int8", action="store_true", help="also write models/model.int8.onnx; needs --dataset_dir")
+    add("--dataset_dir", type=Path, help="the training dataset")
+    add("--labels", type=Path, help="its table, if that is not the one used in training")
+    add("--max_auc_loss", type=float, default=0.01, help="refuse int8 that loses more validation AUC (default: 0.01)")
+
+    add = command(_deploy, "run the MONAI Deploy application: DICOM studies in, structured reports out")
+    add("--model", "-m", type=Path, help="a trained bundle, or an exported .ts or .onnx file")
+    add("--input", "-i", type=Path, help="a study, or a folder of studies")
+    add("--output", "-o", type=Path)
+    add("--series", help="a series' number or description, in place of the bundle's rules")
+    explain = {"nargs": "?", "const": "true", "default": os.environ.get("MSKMRI_EXPLAIN", "false")}
+    add("--explain", type=lambda word: word.lower() in ("true", "1", "yes"), help="add a series of heatmaps", **explain)
+
+    add = command(_label, "start the MONAI Label app", _OVERRIDES)
+    add("bundles", nargs="+", type=Path, metavar="BUNDLE", help="a bundle, or an exported file in its models folder")
+    add("--studies", required=True, help="a folder of exams, or a DICOMweb URL")
+    add("--host", default="127.0.0.1", help="(default: 127.0.0.1; the server has no login)")
+    add("--port", type=int, default=8000, help="(default: 8000)")
+    add("--labels_dir", type=Path, help="where labels are kept (default: STUDIES/labels, or your user data folder)")
+
+    add = command(_compare, "train several systems on the same splits, and tabulate them", _OVERRIDES)
+    add("data", type=Path, help="the dataset's folder")
+    add("--bundle", required=True, help="a bundle's folder or name")
+    rows = "each is `default`, or overlays and name=value settings joined by +. The first is the reference"
+    add("--rows", "--overlays", nargs="+", default=[], metavar="ROW", help=rows)
+    sets = "knee_ablation, knee_backbones, knee_systems, knee_planes, shoulder_systems or beyond"
+    add("--set", dest="sets", nargs="+", default=[], metavar="SET", help=sets)
+    add("--folds", type=int, help="cross-validate by patient, leaving any test split untouched")
+    add("--split", choices=["test", "val"], default="test", help="what is scored without --folds (default: test)")
+    add("--ensemble", action="store_true", help="keep each row's folds as one trained bundle")
+    add("--output_dir", "-o", type=Path, default=Path("comparison"), help="(default: comparison)")
+
+    add = command(_install, "add MONAI Deploy, MONAI Label or XGBoost to this environment")
+    add("extra", choices=["deploy", "label", "xgboost"])
+    return parser
+
+
+def _overrides(words: Sequence[str], parser: argparse.ArgumentParser) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    key = None
+    for word in words:
+        if word.startswith("--") and parser.epilog == _OVERRIDES:
+            name, equals, text = word[2:].partition("=")
+            name = name.replace("-", "_")
+            overrides[name], key = (override_value(name, text), None) if equals else (True, name)
+        elif key:
+            overrides[key], key = override_value(key, word), None
+        else:
+            parser.error(f"unrecognised argument: {word}")
+    return overrides
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments, rest = _parser().parse_known_args(argv)
+    arguments.overrides = _overrides(rest, arguments.parser)
+    log = logging.getLogger("mskmri")
+    log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
+    log.setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", "Current stack size")  # Holoscan's, whenever MONAI is imported beside it
+    try:
+        arguments.run(arguments)
+    except KeyboardInterrupt:
+        print("\nInterrupted. Finished epochs and rows are kept.", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if (
+            cause := user_error_behind(error) or (error if isinstance(error, OSError) and error.filename else None)
+        ) is None:
+            raise
+        print(f"\nerror: {cause}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,1 @@
+"""`mskmri compare`: several systems on the same splits, in one table."""
