@@ -26,7 +26,9 @@ _EXPORTS = {
     "data.cache": "ExamCache",
     "data.cohort": "Cohort fit_for_training",
     "transforms.load": "LoadImageExamd LoadImagePlanesd",
-    "transforms.slices": "OrientSlices OrientSlicesd ScaleExamIntensity ScaleExamIntensityd ResizeSlices ResizeSlicesd JoinPlanesd",
+    "transforms.slices": (
+        "OrientSlices OrientSlicesd ScaleExamIntensity ScaleExamIntensityd ResizeSlices ResizeSlicesd JoinPlanesd"
+    ),
     "transforms.augment": "RandSliceAugment",
     "networks.attention": "TDistributionSliceAttention",
     "networks.heads": "MILMeanPoolHead MaxPoolHead GatedAttentionHead SliceTransformerHead LogSumExpHead",

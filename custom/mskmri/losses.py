@@ -4,8 +4,6 @@ The mean is over exams, not over their class weights, so that the weights also h
 sixteen accumulated exams give the gradient of one batch of sixteen.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """The knee baselines' slice networks, with the part of timm's interface that `SliceEncoder` uses."""
 
-from __future__ import annotations
-
 import os
 
 import torch

@@ -1,7 +1,5 @@
 """One network for each plane, fused as MRNet (Bien et al. 2018) or as Belton et al. 2021 do it."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """MRPyrNet (Dunnhofer et al. 2021): a feature pyramid, pooled over concentric squares, with an output per level."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

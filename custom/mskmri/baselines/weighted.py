@@ -1,7 +1,5 @@
 """Our reading of Kim et al. 2020, who published no code."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 

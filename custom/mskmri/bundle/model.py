@@ -71,8 +71,9 @@ class Model:
         if (root / "models/model.pt").exists():
             raise UserError(f"{path} is missing, and model.pt cannot be used without it. Copy the two together.")
         parser = ConfigParser(read_json(root / "configs/train.json") | {"dataset_dir": None, "labels": None})
-        parts = {key: declared(key, parser) for key in ("classes", "preprocessing", "settings")}
-        return cls(parts | {"network": without_downloads(declared("network_def", parser))}, root)
+        settings = {key: declared(key, parser) for key in ("plane", "task", "backbone", "image_size", "epochs")}
+        parts = {"classes": declared("classes", parser), "preprocessing": declared("preprocessing", parser)}
+        return cls(parts | {"settings": settings, "network": without_downloads(declared("network_def", parser))}, root)
 
     @classmethod
     def described_by(cls, description: dict[str, Any], source: Path, bundle: Path | None = None) -> Model:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import difflib
 import inspect
 import json
+import math
 import os
 import re
 from collections import UserDict, UserString
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +38,10 @@ def _boolean(value: Any) -> bool:
 
 def _number(kind: type, expected: str, fits: Callable[[float], bool]) -> Callable[[Any], Any]:
     def parse(value: Any) -> Any:
-        if (
-            not re.fullmatch(r"[\d.]+(e[-+]?\d+)?", str(value))
-            or kind(float(value)) != float(value)
-            or not fits(float(value))
-        ):
-            raise ValueError(expected)
-        return kind(float(value))
+        with suppress(ValueError, OverflowError):
+            if (number := kind(float(str(value)))) == float(value) and fits(number):
+                return number
+        raise ValueError(expected)
 
     return parse
 
@@ -62,10 +61,14 @@ def _path(value: Any) -> Any:
     return Path(path) if "#" in path or isinstance(value, os.PathLike) else path
 
 
+def _name(value: Any) -> str:
+    return str(value).replace("::", "#").strip(" '\"")
+
+
 def _names(value: Any) -> tuple[str, ...]:
     """A tuple, because MONAI would run a list's item that starts with `$`."""
     items = value if isinstance(value, list | tuple) else str(value).strip("[]()").split(",")
-    return tuple(name for item in items if (name := str(item).replace("::", "#").strip(" '\"")))
+    return tuple(filter(None, map(_name, items)))
 
 
 def _classes(value: Any) -> tuple[str, ...]:
@@ -82,7 +85,7 @@ def _pairs(value: Any) -> UserDict:
         if any(len(pair) != 2 for pair in pairs):
             raise ValueError("pairs such as a=b,c=d")
         value = dict(pairs)
-    return UserDict({key: target for key, target in (_names([key, target]) for key, target in value.items())})
+    return UserDict({_name(key): _name(target) for key, target in value.items()})
 
 
 _WHOLE = _number(int, "a whole number from 1 up", lambda number: number >= 1)
@@ -93,7 +96,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("label_map", "columns"), _pairs),
     **dict.fromkeys(("seed", "num_workers"), _number(int, "a whole number from 0 up", lambda number: number < 2**32)),
     "image_size": _number(int, "a whole number from 16 to 2048", lambda number: 16 <= number <= 2048),
-    **dict.fromkeys(("learning_rate", "stop_below"), _number(float, "a number above 0", lambda number: number > 0)),
+    **dict.fromkeys(
+        ("learning_rate", "stop_below"), _number(float, "a number above 0", lambda number: 0 < number < math.inf)
+    ),
     "target_sensitivity": _number(float, "a number above 0 and up to 1", lambda number: 0 < number <= 1),
     "pretrained": lambda value: _BOOLEANS[str(value).lower()] if str(value).lower() in _BOOLEANS else _path(value),
     "plane": lambda value: check_plane(str(value).lower()),
@@ -124,16 +129,11 @@ def configure() -> None:
             except UserError:
                 raise
             except ValueError as error:
-                expected = (
-                    f"needs {error}" if "could not" not in str(error) and "unpack" not in str(error) else "is malformed"
-                )
-                raise UserError(f"--{key} {expected}, and was given {value!r}.") from None
+                raise UserError(f"--{key} needs {error}, and was given {value!r}.") from None
 
     # A host, which adds keys of its own, comes through neither of these.
     if context.variables_of(context.SCRIPTS, "run") or context.variables_of("mskmri.bundle.workflows", "open_workflow"):
-        _refuse_unknown(
-            parser, [key for key in overrides if key not in defaults and not re.search("#|::", key)], defaults
-        )
+        _refuse_unknown(parser, overrides)
     processes = int(os.environ.get("WORLD_SIZE", 1))
     if processes > 1 and not parser.get("multi_gpu"):
         raise UserError(
@@ -157,18 +157,17 @@ def _restore_text(parser: ConfigParser, overrides: Mapping[str, Any], arguments:
             parser[key] = text
 
 
-def _refuse_unknown(parser: ConfigParser, keys: Sequence[str], defaults: ConfigParser) -> None:
-    references = set(re.findall(r"@(\w+)", json.dumps(context.plain(parser.get()))))
+def _refuse_unknown(parser: ConfigParser, overrides: Mapping[str, Any]) -> None:
+    """Refuse what nothing refers to: any such override, and an overlay's key that is nearly a setting."""
     root = Path(parser.get_parsed_content("bundle_root"))
+    references = set(re.findall(r"@(\w+)", json.dumps(context.plain(parser.get())))) | {"initialize", "finalize", "run"}
     training = read_json(root / "configs/train.json") if (root / "configs/train.json").exists() else {}
-    for key in keys:
-        if key in references:
-            continue
-        if key not in training:
-            close = difflib.get_close_matches(key, [*defaults.get()], n=1)
+    for key in sorted(parser.get().keys() - references):
+        close = difflib.get_close_matches(key, references, n=1, cutoff=0.6 if key in overrides else 0.88)
+        if key not in training and (key in overrides or close):
             advice = f"Did you mean --{close[0]}?" if close else "The settings are at the top of the config file."
             raise UserError(f"--{key} is not a setting of this workflow. {advice}")
-        if key in _FIXED_BY_TRAINING and (model := Model.in_bundle(root)).is_trained:
+        if key in _FIXED_BY_TRAINING and key in overrides and (model := Model.in_bundle(root)).is_trained:
             trained = model.classes if key == "classes" else model.settings.get(key)
             if context.plain(parser[key]) != trained:
                 raise UserError(

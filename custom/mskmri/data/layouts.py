@@ -235,6 +235,7 @@ def _drop_repeats(listing: Listing, parse: Labels) -> None:
                 listing.problems.append(
                     f"{first.where} and {record.where} are one exam with two {what} ({', '.join(values)}); keep one"
                 )
+        first.label = record.label if first.label is None else first.label
     listing.records = list(kept.values())
 
 

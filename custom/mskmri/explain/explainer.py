@@ -25,7 +25,7 @@ METHODS = {
     "rollout": "attention rollout",
     "last_attention": "the last block's attention",
 }
-_STAGES = 3  # of a CNN, from the coarsest
+_STAGES = 4  # of a CNN, from the coarsest
 _BLOCKS = 4  # of a transformer, from the last
 
 
@@ -91,11 +91,16 @@ def _reader(classifier: Any, method: str, hooks: ExitStack) -> Reader:
             if encoder.has_tokens
             else ("a CNN", "gradient or gradcam")
         )
-        raise UserError(f"the backbone is {kind}, for which --explain_method is {choices}, not {method}.")
+        raise UserError(f"the backbone is {kind}, for which --explain_method is {choices}.")
     if method == "gradient" and encoder.patches and isinstance(classifier.head, LogSumExpHead):
         tap = Tap(classifier.head.score, hooks)  # the gradient is each patch's share in the class's soft maximum
         return lambda target: _from_patches(encoder, tap.map(lambda _, g: g[0, :, target].relu()))
     return (_transformer_reader if encoder.has_tokens else _cnn_reader)(encoder, method, hooks)
+
+
+def _supporting(channels: int) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """The sum over channels of the positive part of activation times gradient (LayerCAM, Jiang et al. 2021)."""
+    return lambda activation, gradient: (activation * gradient).relu_().sum(channels)
 
 
 def _enlarged(maps: torch.Tensor, size: int) -> torch.Tensor:
@@ -122,8 +127,8 @@ def _cnn_reader(encoder: Any, method: str, hooks: ExitStack) -> Reader:
             return _enlarged(
                 taps[0].map(lambda a, g: (a * g.mean(positions, keepdim=True)).sum(channels).relu()), encoder.image_size
             )
-        levels = [_enlarged(tap.map(lambda a, g: (a * g).sum(channels).relu()), encoder.image_size) for tap in taps]
-        return torch.stack([level / level.max().clamp(min=1e-30) for level in levels]).sum(dim=0)
+        levels = torch.stack([_enlarged(tap.map(_supporting(channels)), encoder.image_size) for tap in taps])
+        return (levels / levels.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-30)).prod(dim=0).sqrt()
 
     return read
 
@@ -133,7 +138,7 @@ def _transformer_reader(encoder: Any, method: str, hooks: ExitStack) -> Reader:
     if method == "gradient":
         taps = [Tap(block.norm1, hooks) for block in blocks(encoder)[-_BLOCKS:]]
         return lambda _: _from_patches(
-            encoder, sum(tap.map(lambda a, g: (a * g).sum(2)) for tap in taps).relu()[:, prefix:]
+            encoder, torch.stack([tap.map(_supporting(2)) for tap in taps]).sum(0)[:, prefix:]
         )
     layers = [AttentionTap(block.attn, hooks) for block in blocks(encoder)[-1 if method == "last_attention" else 0 :]]
 

@@ -1,7 +1,5 @@
 """The knee paper's T-distribution slice attention."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Creating timm backbones, with messages that say what to do when that fails."""
 
-from __future__ import annotations
-
 import difflib
 import os
 from pathlib import Path
@@ -33,7 +31,13 @@ def create_backbone(name: str, pretrained: bool | str | os.PathLike, image_size:
             raise UserError(f"{pretrained}: no such file. --pretrained is true, false or a file of {name} weights.")
         options["pretrained_cfg_overlay"] = {"file": str(pretrained), "custom_load": Path(pretrained).suffix == ".npz"}
     try:
-        return timm.create_model(name, pretrained=bool(pretrained), **options)
+        with torch.random.fork_rng(devices=[], enabled=not isinstance(pretrained, bool)):
+            backbone = timm.create_model(name, pretrained=bool(pretrained), **options)
+        if not isinstance(pretrained, bool):  # timm passes over missing keys whenever the classifier is dropped
+            pairs = zip(backbone.named_parameters(), timm.create_model(name, **options).parameters(), strict=True)
+            if unset := [key for (key, own), random in pairs if own.dim() > 1 and own.std() > 0 and own.equal(random)]:
+                raise KeyError(f"it has no {unset[0]}")
+        return backbone
     except Exception as error:  # the hub, safetensors, pickle and torch each have their own kinds
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         if pretrained is False:

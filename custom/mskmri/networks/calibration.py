@@ -1,7 +1,5 @@
 """Calibration is the network's last layer, so every route to a prediction, and every export, applies it."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 

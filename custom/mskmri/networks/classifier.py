@@ -1,7 +1,5 @@
 """Whole-exam classifiers: the one model shape, and an ensemble of them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The slice encoder: any timm backbone, on grey slices."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext

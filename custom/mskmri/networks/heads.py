@@ -4,8 +4,6 @@ Each takes features (B, S, D) and, if exams differ in length, a mask (B, S) that
 logits (B, K). Padding never changes a result.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

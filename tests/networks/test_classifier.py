@@ -1,0 +1,100 @@
+import pytest
+import timm
+import torch
+from monai.bundle import ConfigParser
+from torch.nn.utils.rnn import pad_sequence
+
+import mskmri
+from mskmri.baselines import WeightedSumHead
+from mskmri.networks.cpu import fold_batch_norms
+from tests.helpers import refusal
+
+HEADS = [
+    mskmri.MILMeanPoolHead,
+    mskmri.MaxPoolHead,
+    mskmri.GatedAttentionHead,
+    mskmri.SliceTransformerHead,
+    mskmri.LogSumExpHead,
+    WeightedSumHead,
+]
+
+
+def classifier(backbone="test_resnet", head=mskmri.MaxPoolHead, size=32, **options):
+    torch.manual_seed(0)
+    encoder = mskmri.SliceEncoder(backbone, image_size=size, pretrained=False, **options)
+    network = mskmri.SliceClassifier(encoder, head, 3, mskmri.TDistributionSliceAttention())
+    for parameter in network.head.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    return network.eval()
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize(
+    ("backbone", "output"), [("test_resnet", "classifier"), ("test_vit", "pooled"), ("test_vit", "patches")]
+)
+@torch.no_grad()
+def test_a_batch_and_a_script_change_no_exams_result(backbone, output, head):
+    network = classifier(backbone, head, output=output)
+    exams, lengths = [torch.rand(1, 1, count, 32, 32) for count in (17, 61, 1)], torch.tensor([17, 61, 1])
+    expected = torch.cat([network(exam) for exam in exams])
+    padded = pad_sequence([exam[0, 0] for exam in exams], batch_first=True, padding_value=torch.nan)[:, None]
+    torch.testing.assert_close(network(torch.cat(exams, dim=2), lengths), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(network(padded, lengths), expected, atol=1e-4, rtol=1e-4)
+    if head in HEADS[:2] or output == "patches":
+        torch.testing.assert_close(torch.jit.script(network)(padded, lengths), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["test_resnet", "test_vit", "test_vit3", "test_efficientnet", "test_convnext", "test_mambaout"]
+)
+@pytest.mark.parametrize("output", ["pooled", "classifier"])
+@torch.no_grad()
+def test_the_fast_encoder_equals_timm(name, output):
+    encoder = mskmri.SliceEncoder(name, image_size=160, pretrained=False, output=output).eval()
+    for module in encoder.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
+                tensor.uniform_(0.5, 1)
+    plain = timm.create_model(name, **({"num_classes": 0} if output == "pooled" else {})).eval()
+    plain.load_state_dict(encoder.backbone.state_dict())
+    fold_batch_norms(encoder.backbone)
+    slices = torch.rand(15, 1, 160, 160)
+    mean, std = (torch.tensor(plain.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    torch.testing.assert_close(encoder(slices)[:, 0], plain((slices - mean) / std), atol=1e-4, rtol=1e-4)
+
+
+def test_batch_norm_stays_frozen_in_training():
+    network = classifier().train()
+    before = {name: buffer.clone() for name, buffer in network.named_buffers()}
+    network(torch.rand(1, 1, 4, 32, 32))
+    assert all(buffer.equal(before[name]) for name, buffer in network.named_buffers())
+
+
+def test_local_weights_keep_their_imagenet_softmax(tmp_path):
+    source = timm.create_model("test_resnet").eval()
+    source.fc.bias.data -= 7
+    torch.save(source.state_dict(), tmp_path / "weights.pth")
+    encoder = mskmri.SliceEncoder(
+        "test_resnet", image_size=32, pretrained=tmp_path / "weights.pth", output="classifier"
+    )
+    image = torch.rand(1, 3, 32, 32)
+    logits = encoder.eval().backbone(image)
+    torch.testing.assert_close(logits.softmax(1), source(image).softmax(1))
+    assert abs(logits.mean()) < 1e-5
+    assert "fit test_vit" in refusal(
+        mskmri.SliceEncoder, "test_vit", image_size=32, pretrained=tmp_path / "weights.pth"
+    )
+
+
+def test_components_work_alone_in_any_config():
+    parser = ConfigParser(
+        {
+            "head": {"_target_": "mskmri.MILMeanPoolHead", "in_features": 8, "num_classes": 3},
+            "attention": {"_target_": "mskmri.TDistributionSliceAttention"},
+            "loss": {"_target_": "mskmri.PenaltyWeightLoss", "num_classes": 3},
+        }
+    )
+    head, attention, loss = (parser.get_parsed_content(key) for key in ("head", "attention", "loss"))
+    features = attention(torch.rand(5, 8, 2, 2)).mean(dim=(2, 3))[None]
+    torch.testing.assert_close(head.eval()(features), head.mlp(features.mean(dim=1)))
+    assert loss(head(features), torch.tensor([[1]])) > 0

@@ -1,0 +1,81 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mskmri.bundle.workflows import open_workflow
+from tests.helpers import KNEE, SHOULDER, TINY
+
+
+def trainer_for(bundle, data, **overrides):
+    settings = TINY[bundle] | {"image_size": 32, "pretrained": False, "train#handlers": [], "epochs": 1} | overrides
+    parser = open_workflow(bundle, "train", dataset_dir=data, **settings).parser
+    return parser.get_parsed_content("train#trainer"), parser.get_parsed_content("network")
+
+
+def one_step(trainer, batch):
+    trainer.state.iteration = 1
+    return trainer._process_function(trainer, batch)
+
+
+@pytest.mark.parametrize("slices_per_pass", [2, 5, 12, 1000])
+def test_sixteen_accumulated_exams_equal_one_weighted_batch(graded_data, slices_per_pass):
+    still = {"augmentation": None, "head#dropout": [0, 0], "optimizer": "$torch.optim.SGD(@network.parameters(), 0)"}
+    trainer, network = trainer_for(
+        SHOULDER,
+        graded_data,
+        batch_size=16,
+        slices_per_pass=slices_per_pass,
+        **still,
+        **{"loss#class_counts": [12, 1, 5]},
+    )
+    batch = [trainer.data_loader.dataset[i] for i in range(16)]
+    one_step(trainer, batch)
+    found = [parameter.grad.clone() for parameter in network.parameters()]
+
+    network.zero_grad()
+    logits = torch.cat([network(item["image"].transpose(0, 1)[None].float()) for item in batch])
+    weights, labels = (torch.tensor([12, 1, 5]) / 18) ** -0.5, torch.tensor([item["label"] for item in batch])
+    (F.cross_entropy(logits, labels, weights, label_smoothing=0.1, reduction="sum") / 16).backward()
+    torch.testing.assert_close(found, [parameter.grad for parameter in network.parameters()], atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("bundle", [KNEE, SHOULDER], ids=["knee", "shoulder"])
+def test_a_step_reads_no_value_back_from_the_device(bundle, binary_data):
+    """On the meta device, which holds no values, every read would raise."""
+    plain = {"optimizer": "$torch.optim.SGD(@network.parameters(), 0.1)", "classes": "a,b"}
+    trainer, network = trainer_for(
+        bundle, binary_data, batch_size=4, slices_per_pass=8, device="meta", precision=None, **plain
+    )
+    output = one_step(trainer, [trainer.data_loader.dataset[i] for i in range(4)])
+    assert output["loss"].is_meta and all(parameter.grad is not None for parameter in network.parameters())
+
+
+@pytest.mark.parametrize("bundle", [KNEE, SHOULDER], ids=["knee", "shoulder"])
+def test_bfloat16_autocast_gives_nearly_the_same_loss(bundle, binary_data):
+    class Types(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.convolution.default:
+                seen.add(args[0].dtype)
+            return func(*args, **(kwargs or {}))
+
+    losses, seen = [], set()
+    for precision in (None, "$torch.bfloat16"):
+        trainer, _ = trainer_for(
+            bundle, binary_data, classes="a,b", precision=precision, batch_size=4, **{"validate": None}
+        )
+        batch = [trainer.data_loader.dataset[i] for i in range(4)]
+        with Types():
+            losses.append([one_step(trainer, batch)["loss"].item() for _ in range(2)])
+    assert losses[1] == pytest.approx(losses[0], rel=0.1) and seen == {torch.float32, torch.bfloat16}
+
+
+@pytest.mark.parametrize("bundle", [KNEE, SHOULDER], ids=["knee", "shoulder"])
+def test_one_compilation_serves_every_slice_count(bundle, binary_data):
+    torch._dynamo.reset()
+    trainer, network = trainer_for(bundle, binary_data, classes="a,b")
+    network.encoder.compile_backbone(backend=(counter := CompileCounter()))
+    for indices in ([0], [1], [2], [0, 1, 2]):
+        one_step(trainer, [trainer.data_loader.dataset[i] for i in indices])
+    assert counter.frame_count == 1
