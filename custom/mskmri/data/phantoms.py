@@ -102,6 +102,7 @@ def _shoulder(random: np.random.Generator, label: int) -> tuple[list[Capsule], C
 def _scan(pose: np.ndarray, frame: np.ndarray, plane: str, side: int, slices: int) -> tuple[np.ndarray, np.ndarray]:
     """The affine of a (column, row, slice) stack in `plane` of the scanner's `frame`, and its points in the joint."""
     steps = DISPLAY[plane][::-1].T * [_FIELD_OF_VIEW / side, _FIELD_OF_VIEW / side, _SLAB / slices]
+    steps[:, 2] *= np.sign(np.linalg.det(steps))  # along the slices' normal, the order in which DICOM is read
     affine = np.eye(4)
     affine[:3] = np.column_stack([steps, -steps @ (np.array([side, side, slices]) - 1) / 2])
     affine = frame @ affine
