@@ -34,15 +34,12 @@ def _demo(arguments: Arguments) -> None:
 
 
 def _init(arguments: Arguments) -> None:
-    from mskmri.console import command
+    from mskmri.console import command, workflow_command
 
     init_bundle(arguments.name, arguments.folder)
-    config = arguments.folder / "configs/train.json"
     print(f"Copied {arguments.name} and the overlays to {arguments.folder}. Next:")
     print(f"  {command('mskmri', 'check', 'DATA', '--bundle', arguments.folder)}")
-    print(
-        f"  {command('python', '-m', 'monai.bundle', 'run', 'training', '--config_file', config, '--dataset_dir', 'DATA')}"
-    )
+    print(f"  {workflow_command(arguments.folder, 'train', '--dataset_dir', 'DATA')}")
 
 
 def _check(arguments: Arguments) -> None:

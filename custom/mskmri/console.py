@@ -29,6 +29,11 @@ def command(*words: object) -> str:
     return shlex.join(map(str, words))
 
 
+def workflow_command(bundle: object, name: str, *arguments: object) -> str:
+    run = ["run", "training"] if name == "train" else ["run"]
+    return command("python", "-m", "monai.bundle", *run, "--config_file", f"{bundle}/configs/{name}.json", *arguments)
+
+
 def some(names: Sequence[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 

@@ -11,7 +11,20 @@ from mskmri.baselines.classical import CLASSIFIERS
 from mskmri.bundle.workflows import open_workflow
 from mskmri.cli import main
 from mskmri.data.geometry import PLANES
-from tests.helpers import KNEE, OVERLAYS, SHOULDER, evaluate, infer, probabilities, read_rows, refusal, stack, train, write_arrays, write_series
+from tests.helpers import (
+    KNEE,
+    OVERLAYS,
+    SHOULDER,
+    evaluate,
+    infer,
+    probabilities,
+    read_rows,
+    refusal,
+    stack,
+    train,
+    write_arrays,
+    write_series,
+)
 
 
 def declared_network(bundle, *overlays):
@@ -51,7 +64,19 @@ def few(tmp_path_factory):
     return write_arrays(tmp_path_factory.mktemp("few"), [0, 1] * 4, ["train"] * 4 + ["val"] * 2 + ["test"] * 2)
 
 
-OWN_BACKBONE = {"densenet", "vgg", "googlenet", "mobilenet", "efficientnet", "mrnet", "resnet_space", "elnet", "vgg_weighted", "dinov2", "recommended"}
+OWN_BACKBONE = {
+    "densenet",
+    "vgg",
+    "googlenet",
+    "mobilenet",
+    "efficientnet",
+    "mrnet",
+    "resnet_space",
+    "elnet",
+    "vgg_weighted",
+    "dinov2",
+    "recommended",
+}
 OWN_BACKBONE |= {"mrpyrnet_mrnet", "mrpyrnet_elnet", "mrpyrnet_slice_weight"}
 SEPARATELY = {"multi_gpu", "three_planes"}
 
@@ -66,7 +91,15 @@ def test_every_overlay_trains_saves_loads_and_predicts(name, few, tmp_path):
     rows = evaluate(bundle, few, tmp_path / "out", split="val", explain=name != "classical")
     stored = mskmri.Model.in_bundle(bundle).description["validation"]["probabilities"]
     np.testing.assert_allclose(probabilities(rows), stored, atol=0.02)
-    if name in ("mrpyrnet_elnet", "mrpyrnet_slice_weight", "resnet_space", "recommended", "flips", "slice_transformer", "gated_attention"):
+    if name in (
+        "mrpyrnet_elnet",
+        "mrpyrnet_slice_weight",
+        "resnet_space",
+        "recommended",
+        "flips",
+        "slice_transformer",
+        "gated_attention",
+    ):
         assert main(["export", str(bundle)]) == 0
     shutil.rmtree(bundle)
 
@@ -75,7 +108,9 @@ def test_every_overlay_trains_saves_loads_and_predicts(name, few, tmp_path):
 def test_every_classical_classifier(classifier, graded_data, tmp_path, capsys):
     if classifier == "xgboost" and not importlib.util.find_spec("xgboost"):
         pytest.skip("XGBoost is not installed")
-    bundle = train(SHOULDER, graded_data, tmp_path / "bundle", "classical", classifier=classifier, backbone="test_resnet")
+    bundle = train(
+        SHOULDER, graded_data, tmp_path / "bundle", "classical", classifier=classifier, backbone="test_resnet"
+    )
     rows = evaluate(bundle, graded_data, tmp_path / "out", split="train")
     found = probabilities(rows)
     assert found[2::3, 2].mean() > found[0::3, 2].mean()
@@ -93,22 +128,34 @@ def mrnet(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("fusion", "options"), [("logistic", {}), ("slices", {"freeze_backbone": True}), ("features", {})])
+@pytest.mark.parametrize(
+    ("fusion", "options"), [("logistic", {}), ("slices", {"freeze_backbone": True}), ("features", {})]
+)
 def test_three_planes_from_folders_and_from_one_study(fusion, options, mrnet, tmp_path):
     bundle = train(KNEE, mrnet, tmp_path / "bundle", "three_planes", fusion=fusion, batch_size=3, **options)
     stored = mskmri.Model.in_bundle(bundle).description["validation"]["probabilities"]
-    np.testing.assert_allclose(sorted(probabilities(evaluate(bundle, mrnet, tmp_path / "val", split="val")).tolist()), sorted(stored), atol=0.02)
+    np.testing.assert_allclose(
+        sorted(probabilities(evaluate(bundle, mrnet, tmp_path / "val", split="val")).tolist()),
+        sorted(stored),
+        atol=0.02,
+    )
     for number, plane in enumerate(PLANES, 1):
-        write_series(tmp_path / "study", stack(number, (3 + number, 24, 20)), plane, SeriesNumber=number, spacing=(0.5, 0.5, -4))
+        write_series(
+            tmp_path / "study", stack(number, (3 + number, 24, 20)), plane, SeriesNumber=number, spacing=(0.5, 0.5, -4)
+        )
         (tmp_path / "arrays" / plane).mkdir(parents=True)
         np.save(tmp_path / "arrays" / plane / "a.npy", stack(number, (3 + number, 24, 20)))
     assert main(["export", str(bundle)]) == 0
     rows = infer(bundle, tmp_path / "study", tmp_path / "out", explain=True, model="model.onnx")
     assert rows[0]["series"] == "1 | 2 | 3"
-    np.testing.assert_allclose(probabilities(rows), probabilities(infer(bundle, tmp_path / "arrays", tmp_path / "out")), atol=1e-4)
+    np.testing.assert_allclose(
+        probabilities(rows), probabilities(infer(bundle, tmp_path / "arrays", tmp_path / "out")), atol=1e-4
+    )
     if importlib.util.find_spec("holoscan"):
         assert main(["deploy", "-m", str(bundle), "-i", str(tmp_path / "study"), "-o", str(tmp_path / "deployed")]) == 0
-        np.testing.assert_allclose(probabilities(read_rows(tmp_path / "deployed/predictions.csv")), probabilities(rows), atol=1e-4)
+        np.testing.assert_allclose(
+            probabilities(read_rows(tmp_path / "deployed/predictions.csv")), probabilities(rows), atol=1e-4
+        )
 
     (tmp_path / "arrays/axial/a.npy").unlink()
     assert "axial plane is missing" in refusal(infer, bundle, tmp_path / "arrays", tmp_path / "out")

@@ -29,7 +29,9 @@ def test_a_failed_row_loses_nothing_and_finished_rows_are_not_repeated(binary_da
     table = read_rows(tmp_path / "comparison.csv")
     assert [row["status"] for row in table] == ["ok", "failed", "ok"] and "no backbone" in table[1]["message"]
     scored = read_rows(tmp_path / "runs/default/split/eval/predictions.csv")
-    assert float(table[0]["auc"]) == pytest.approx(roc_auc_score([r["label"] for r in scored], probabilities(scored)[:, 1]))
+    assert float(table[0]["auc"]) == pytest.approx(
+        roc_auc_score([r["label"] for r in scored], probabilities(scored)[:, 1])
+    )
     assert float(table[2]["auc_difference"]) == pytest.approx(float(table[2]["auc"]) - float(table[0]["auc"]))
     assert float(table[0]["gflops_per_exam"]) > 0 and "published" not in (tmp_path / "comparison.md").read_text()
 

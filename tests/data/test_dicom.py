@@ -90,7 +90,7 @@ def test_enhanced_multi_frame(tmp_path):
         group(PlanePositionSequence=[group(ImagePositionPatient=frames[i].ImagePositionPatient)]) for i in order
     ]
     exam = read_exam(save_series(tmp_path, [dataset]), "sagittal")
-    assert (exam[0].numpy().T == 2 * stack() + 1).all()
+    assert (2 * stack() + 1 == exam[0].numpy().T).all()
     np.testing.assert_allclose(exam.affine[:, [2, 1, 0, 3]], affine, atol=1e-5)
 
 

@@ -8,7 +8,21 @@ from sklearn.metrics import confusion_matrix, f1_score, roc_auc_score
 
 from mskmri import Model, Predictor, read_exam
 from mskmri.data.phantoms import write_phantoms
-from tests.helpers import KNEE, evaluate, infer, make_series, probabilities, read_rows, refusal, save_series, stack, train, write_arrays, write_rows, write_series
+from tests.helpers import (
+    KNEE,
+    evaluate,
+    infer,
+    make_series,
+    probabilities,
+    read_rows,
+    refusal,
+    save_series,
+    stack,
+    train,
+    write_arrays,
+    write_rows,
+    write_series,
+)
 
 
 def metrics(folder):
@@ -30,7 +44,9 @@ def test_one_exam_in_every_format_has_one_answer(knee, tmp_path):
     save_series(tmp_path / "exams/dicom", datasets)
     np.save(tmp_path / "exams/array.npy", stack())
     np.save(tmp_path / "exams/rescaled.npy", stack() * 16.0)
-    nibabel.save(nibabel.Nifti1Image(stack(), affine).as_reoriented([[2, -1], [0, 1], [1, -1]]), tmp_path / "exams/a.nii")
+    nibabel.save(
+        nibabel.Nifti1Image(stack(), affine).as_reoriented([[2, -1], [0, 1], [1, -1]]), tmp_path / "exams/a.nii"
+    )
     for _ in range(2):  # results among the exams are not taken for exams
         found = probabilities(infer(knee, tmp_path / "exams", tmp_path / "exams/out", explain=True))
         assert len(found) == 4 and np.ptp(found, axis=0).max() < 1e-5
@@ -43,7 +59,12 @@ def test_broken_exams_do_not_stop_a_batch(knee, tmp_path):
     (exams / "empty.nii.gz").touch()
     assert "2 refused" in refusal(infer, knee, exams, tmp_path / "out")
     rows = {row["exam"]: row for row in read_rows(tmp_path / "out/predictions.csv")}
-    assert {name: row["status"] for name, row in rows.items()} == {"'=SUM(A1).npy": "ok", "ct": "refused", "empty.nii.gz": "refused", "long.npy": "ok"}
+    assert {name: row["status"] for name, row in rows.items()} == {
+        "'=SUM(A1).npy": "ok",
+        "ct": "refused",
+        "empty.nii.gz": "refused",
+        "long.npy": "ok",
+    }
     assert "CT" in rows["ct"]["message"] and rows["ct"]["p_torn"] == rows["ct"]["prediction"] == ""
     assert "slice count, 40, is far outside" in rows["long.npy"]["message"]
 
@@ -92,7 +113,9 @@ def test_seen_exams_and_patients_are_refused(knee, binary_data, tmp_path):
 
 def test_results_by_group(knee, tmp_path):
     data = write_arrays(tmp_path / "data", [0, 1, 0, 1, 0, 0], seed=8)
-    write_rows(data / "labels.csv", [row | {"Site Name": "AB"[i > 3]} for i, row in enumerate(read_rows(data / "labels.csv"))])
+    write_rows(
+        data / "labels.csv", [row | {"Site Name": "AB"[i > 3]} for i, row in enumerate(read_rows(data / "labels.csv"))]
+    )
     evaluate(knee, data, tmp_path / "out", group_by="Site Name", report=True)
     groups = metrics(tmp_path / "out")["groups"]["Site Name"]
     assert (groups["A"]["n_exams"], groups["B"]["n_exams"], groups["B"]["auc"]) == (4, 2, None)

@@ -29,12 +29,16 @@ def test_every_file_gives_the_bundles_probabilities(bundle, tmp_path):
 
 
 def test_the_files_run_without_mskmri_at_any_slice_count(bundle):
-    script, metadata, extra = load_net_with_metadata(str(bundle / "models/model.ts"), more_extra_files=["inference.json", "model.json"])
+    script, metadata, extra = load_net_with_metadata(
+        str(bundle / "models/model.ts"), more_extra_files=["inference.json", "model.json"]
+    )
     session, model = onnxruntime.InferenceSession(bundle / "models/model.onnx"), mskmri.Model.in_bundle(bundle)
     for count in (1, 17, 61):
         expected = model.network()(image := torch.rand(1, 1, count, 32, 32)).softmax(1).detach()
         np.testing.assert_allclose(script(image).softmax(1).detach(), expected, atol=1e-4)
-        np.testing.assert_allclose(torch.tensor(session.run(None, {"image": image.numpy()})[0]).softmax(1), expected, atol=1e-4)
+        np.testing.assert_allclose(
+            torch.tensor(session.run(None, {"image": image.numpy()})[0]).softmax(1), expected, atol=1e-4
+        )
     assert metadata["network_data_format"]["inputs"]["image"]["spatial_shape"] == ["*", 32, 32]
     assert json.loads(extra["inference.json"])["preprocessing"]["transforms"][-1]["size"] == 32
     assert json.loads(extra["model.json"])["threshold"] == model.decision.threshold
@@ -61,7 +65,9 @@ def test_the_archive_holds_no_patient_exam_or_path(own_knee, binary_data):
 def test_the_archive_works_from_its_own_wheel(knee, binary_data, tmp_path):
     shutil.unpack_archive(knee / "export/knee_acl_tslice.zip", tmp_path)
     (wheel,) = tmp_path.glob("knee_acl_tslice/wheels/*.whl")
-    assert shell("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel).returncode == 0
+    assert (
+        shell("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel).returncode == 0
+    )
     script = f"""
 import monai.bundle, mskmri.cli
 assert mskmri.__file__.startswith({str(tmp_path)!r})

@@ -98,9 +98,13 @@ def test_a_finished_run_can_be_extended(knee, binary_data, tmp_path):
 def test_nan_stops_the_run_and_keeps_the_last_good_model(knee, binary_data, tmp_path, fail_at, has_model):
     target = shutil.copytree(knee, tmp_path / "out") if has_model else tmp_path / "out"
     fail_at(20, lambda engine: engine.network.network.head.linear.weight.data.fill_(torch.nan))
-    assert "NaN or infinite in epoch 2" in refusal(train, KNEE, binary_data, target, epochs=3)
+    assert "ran away in epoch 2" in refusal(train, KNEE, binary_data, target, epochs=3)
     assert all(tensor.isfinite().all() for tensor in weights(target).values())
     assert len(Model.in_bundle(target).description["training"]["history"]) == (3 if has_model else 1)
+
+
+def test_a_runaway_that_the_penalty_loss_hides_stops_the_run(binary_data, tmp_path):
+    assert "No model was saved" in refusal(train, KNEE, binary_data, tmp_path, learning_rate=1e30)
 
 
 def test_a_frozen_backbone_embeds_each_exam_once_and_never_a_test_exam(graded_data, tmp_path, monkeypatch):

@@ -86,7 +86,8 @@ class ReportWriter(Operator):
 
     def _write(self, prediction: Prediction, sources: Sources) -> None:
         folder = self.table.path.parent
-        stem = f"{prediction.record.stem}-{digest(prediction.record.exam, sources.study, self.model.description['name'])[:8]}"
+        record, name = prediction.record, self.model.description["name"]
+        stem = f"{record.stem}-{digest(record.exam, sources.study, name)[:8]}"
         files = {}
         if prediction.explanation:
             prediction.heatmap = f"{stem}-heatmap"

@@ -1,5 +1,6 @@
 """MRPyrNet (Dunnhofer et al. 2021): a feature pyramid, pooled over concentric squares, with an output per level."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Pyramid(nn.Module):
         base = AlexNet(pretrained) if over == "mrnet" else ELNet(last_pool=False)
         self.stages, self.pretrained_cfg, self.feature_info = base.stages, base.pretrained_cfg, base.feature_info
         channels, self.sides = base.channels[::-1], _SIDES[over][::-1]
-        self.merges = nn.ModuleList(_Merge(a, b, over == "elnet") for a, b in zip(channels, channels[1:], strict=False))
+        self.merges = nn.ModuleList(_Merge(a, b, over == "elnet") for a, b in pairwise(channels))
         self.widths = [width * len(sides) for width, sides in zip(channels, self.sides, strict=True)]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

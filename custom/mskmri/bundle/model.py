@@ -16,7 +16,7 @@ from monai.bundle import ComponentLocator, ConfigParser
 from mskmri.bundle import store
 from mskmri.bundle.context import declared
 from mskmri.bundle.decision import Decision
-from mskmri.console import command, some
+from mskmri.console import some, workflow_command
 from mskmri.errors import UserError
 from mskmri.files import digest, file_sha256, read_csv, read_json
 
@@ -87,10 +87,7 @@ class Model:
 
     def require_trained(self) -> Model:
         if not self.is_trained:
-            config = Path(self.bundle or ".", "configs/train.json")
-            line = command(
-                "python", "-m", "monai.bundle", "run", "training", "--config_file", config, "--dataset_dir", "DATA"
-            )
+            line = workflow_command(self.bundle, "train", "--dataset_dir", "DATA")
             raise UserError(
                 f"{self.bundle} has no trained weights (models/model.pt); none are shipped. Train it:\n  {line}"
             )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import gc
+import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +78,8 @@ def compare(
         try:
             for folder, part in zip(folders, splits, strict=True):
                 log.info(f"\n{row.name}{f', {folder.name}' if folds else ''}")
-                result.runs.append(_run(bundle, row, folder, part, cohort.classes, settings | row.settings))
+                with _epochs_only():
+                    result.runs.append(_run(bundle, row, folder, part, cohort.classes, settings | row.settings))
             table = [line for folder in folders for line in read_csv(folder / "eval/predictions.csv")]
             result.outcomes = Outcomes(
                 cohort.classes,
@@ -99,6 +102,20 @@ def compare(
             bullets(f"{len(failed)} of {len(rows)} rows failed. The same command tries only those again:", failed)
         )
     return results
+
+
+@contextmanager
+def _epochs_only() -> Iterator[None]:
+    """Leave out each run's own summary and advice."""
+
+    def is_wanted(message: logging.LogRecord) -> bool:
+        return message.module in ("progress", "run", "runner")
+
+    log.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_wanted)
 
 
 def _given(cohort: Cohort, split: str) -> Split:
@@ -182,14 +199,18 @@ def _run(
     return state
 
 
-def _cost(folder: Path, exams: Sequence[Entry]) -> dict[str, float]:
-    model = Model.in_bundle(folder)
-    network = model.network()
-    inputs = sample_inputs(model, int(np.median([entry.facts.slices for entry in exams])))
+def count_flops(network: torch.nn.Module, *inputs: torch.Tensor) -> int:
+    """A multiplication and an addition are two. The counter knows only the unfused attention."""
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         network.requires_grad_(False)(*inputs)
+    return counter.get_total_flops()
+
+
+def _cost(folder: Path, exams: Sequence[Entry]) -> dict[str, float]:
+    model = Model.in_bundle(folder)
+    network, history = model.network(), model.description["training"]["history"]
     return {
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "flops": counter.get_total_flops(),
-        "epoch_seconds": float(np.median([epoch["seconds"] for epoch in model.description["training"]["history"]])),
+        "flops": count_flops(network, *sample_inputs(model, int(np.median([entry.facts.slices for entry in exams])))),
+        "epoch_seconds": float(np.median([epoch["seconds"] for epoch in history])),
     }

@@ -106,7 +106,7 @@ def write_tables(folder: Path, results: Sequence[Result], scheme: str) -> str:
         size = f"{reference.summary['n_exams']} exams of {reference.summary['n_patients']} patients"
         notes[:0] = [
             f"Scored on {size}, from {scheme}. Intervals are 95%, from a bootstrap over patients.",
-            f"AUC differences and p-values are paired, against {reference.row.name}, and not corrected for the number of rows.",
+            f"Differences are paired, against {reference.row.name}. No p-value is corrected for the number of rows.",
         ]
         if len(done[0][1].classes) > 2:
             notes.append(f"The curves are of any class against {done[0][1].classes[0]}.")

@@ -108,7 +108,7 @@ def _enlarged(maps: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def _from_patches(encoder: Any, values: torch.Tensor) -> torch.Tensor:
-    """A value for each patch, in reading order, as maps of the slices. A ViT sees nothing beyond its last whole patch."""
+    """A value for each patch, in reading order, as maps. A ViT sees nothing beyond its last whole patch."""
     size = encoder.image_size
     if not encoder.has_tokens:
         return _enlarged(values.reshape(-1, *encoder.map_size), size)

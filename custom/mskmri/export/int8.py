@@ -71,7 +71,7 @@ def _convolutional_nodes(graph: Any) -> list[str]:
 
 
 def quantise(source: Path, target: Path, model: Model, train: Sequence[Record], *, transformer: bool) -> None:
-    """A CNN gets fixed ranges from `train`. A transformer's vary too much, so it finds them for each exam as it runs."""
+    """A CNN gets fixed ranges from `train`. A transformer's vary too much, so it finds them as it runs."""
     logging.disable(logging.WARNING)  # advice about its own options
     try:
         graph = onnx.load(source).graph

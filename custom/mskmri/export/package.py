@@ -70,10 +70,8 @@ def export_bundle(
             cost = quantisation.measure(files[2], model, val)
             _accept(cost, max_auc_loss)
             graphs.describe_onnx(files[2], model.description | {"int8": cost})
-        elif (earlier := bundle / "models" / INT8).exists():
-            if Model(description := embedded_description(earlier)).identity == model.identity:
-                cost = description["int8"]
-                shutil.copyfile(earlier, copy / "models" / INT8)
+        elif (earlier := bundle / "models" / INT8).exists() and (cost := _int8_cost(earlier, model)):
+            shutil.copyfile(earlier, copy / "models" / INT8)
 
         export = Path(scratch, "export")
         wheel = wheels.own_wheel(copy / "wheels")
@@ -136,6 +134,12 @@ def _write_graphs(files: list[Path], network: Any, model: Model, configs: Path) 
             f"{model.backbone} cannot be exported ({' '.join(str(error).split())[:300]}). "
             "The bundle itself still runs inference, `mskmri deploy` and `mskmri label`."
         ) from error
+
+
+def _int8_cost(path: Path, model: Model) -> dict[str, Any] | None:
+    """What an earlier export measured, if that was of this model."""
+    description = embedded_description(path)
+    return description.get("int8") if Model(description).identity == model.identity else None
 
 
 def _accept(cost: dict[str, Any], max_auc_loss: float) -> None:

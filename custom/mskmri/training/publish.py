@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from mskmri.bundle.context import normalised, plain
 from mskmri.bundle.decision import OperatingPoint
 from mskmri.bundle.model import Model, without_downloads
 from mskmri.bundle.saving import save_model
-from mskmri.console import command, log
+from mskmri.console import command, log, workflow_command
 from mskmri.data.cohort import Cohort
 from mskmri.data.profile import profile_of
 from mskmri.data.records import SPLITS, canonical
@@ -21,6 +21,8 @@ from mskmri.files import file_sha256, read_json
 from mskmri.networks.classifier import ExamClassifier
 from mskmri.training.calibration import fit_calibration
 from mskmri.training.validation import auc_of
+
+_NEAR_CHANCE = 0.6
 
 
 def starting_weights(network: ExamClassifier, earlier: Model | None) -> ExamClassifier:
@@ -125,27 +127,25 @@ class Publisher:
         }
 
     def _closing_message(self, model: Model, best_epoch: int, had_model: bool) -> str:
-        def workflow(name: str, *arguments: object) -> str:
-            return command(
-                "python", "-m", "monai.bundle", "run", "--config_file", self.target / f"configs/{name}.json", *arguments
-            )
-
-        listing = self.cohort.listing
+        listing, auc = self.cohort.listing, model.description["validation"]["auc"]
         source = Path(listing.source or "")
-        data: Sequence[object] = ["--dataset_dir", source if source.is_dir() else source.parent]
-        if listing.layout == "table" and source.name != "labels.csv":
-            data = [*data, "--labels", source.name]
-        lines = [
-            f"\nSaved epoch {best_epoch} in {self.target / 'models'}, with a validation AUC of "
-            f"{model.description['validation']['auc']:.3f}.",
-            f"It predicts {model.decision.describe(model.classes)}.",
-            *([f"The earlier model is kept in {self.target / 'models/previous'}."] if had_model else []),
-            "Next:",
-            f"  {workflow('evaluate', *data, *([] if self.cohort.part('test') else ['--split', 'val']), '--output_dir', 'eval')}",
-            f"  {workflow('inference', '--dataset_dir', 'EXAMS', '--output_dir', 'predictions')}",
-            f"  {command('mskmri', 'export', self.target)}",
+        data: list[object] = ["--dataset_dir", source if source.is_dir() else source.parent]
+        data += ["--labels", source.name] if listing.layout == "table" and source.name != "labels.csv" else []
+        data += [] if self.cohort.part("test") else ["--split", "val"]
+        lines = [f"\nSaved epoch {best_epoch} in {self.target / 'models'}, with a validation AUC of {auc:.3f}."]
+        if auc < _NEAR_CHANCE:
+            lines.append(
+                "That is near chance. If train_loss stood still, lower --learning_rate; else train for longer."
+            )
+        lines.append(f"It predicts {model.decision.describe(model.classes)}.")
+        if had_model:
+            lines.append(f"The earlier model is kept in {self.target / 'models/previous'}.")
+        commands = [
+            workflow_command(self.target, "evaluate", *data, "--output_dir", "eval"),
+            workflow_command(self.target, "inference", "--dataset_dir", "EXAMS", "--output_dir", "predictions"),
+            command("mskmri", "export", self.target),
         ]
-        return "\n".join(lines)
+        return "\n".join([*lines, "\n  ".join(["Next:", *commands])])
 
 
 def validation_summary(logits: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:

@@ -174,7 +174,7 @@ class Run:
             self._publish(target := self.folder / "bundle" if has_model else self.publisher.target, quietly=True)
             kept.append(f"The best model before that, from epoch {self.best_epoch}, is in {target}.")
         raise UserError(
-            f"the loss turned NaN or infinite in epoch {engine.state.epoch}, so training stopped. "
+            f"the loss turned NaN or the network ran away in epoch {engine.state.epoch}, so training stopped. "
             f"{' '.join(kept) or 'No model was saved.'} Try a lower --learning_rate."
         )
 

@@ -14,6 +14,8 @@ from mskmri import distributed
 from mskmri.networks.classifier import ExamClassifier
 from mskmri.training.step import summed_loss
 
+_RUNAWAY = 1e8  # the penalty loss stays finite however far the logits have gone
+
 
 def auc_of(logits: torch.Tensor, labels: torch.Tensor) -> float:
     """The second class's AUC or, for more classes, the macro mean of each against the rest."""
@@ -23,7 +25,7 @@ def auc_of(logits: torch.Tensor, labels: torch.Tensor) -> float:
 
 
 class ValidationAUC:
-    """A key metric that counts each exam once over all processes, and adds "val_loss". NaN if a score is.
+    """A key metric that counts each exam once over all processes, and adds "val_loss". NaN if training has diverged.
 
     It keeps the epoch's `scores` and `labels`, for calibration.
     """
@@ -47,6 +49,6 @@ class ValidationAUC:
         rows = sorted({exam: row for part in distributed.gather(own) for exam, row in part.items()}.items())
         self.scores, self.labels = torch.tensor([row for _, row in rows]), torch.tensor([exam[1] for exam, _ in rows])
         scores, labels = self.scores.to(engine.state.device), self.labels.to(engine.state.device)
-        finite = bool(scores.isfinite().all())
+        finite = bool((scores.abs() < _RUNAWAY).all())
         engine.state.metrics[name] = auc_of(self.network.combine(scores).cpu(), self.labels) if finite else math.nan
         engine.state.metrics["val_loss"] = summed_loss(self.loss, scores, labels).item()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import json
+import logging
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -33,6 +35,7 @@ def serve(
         MONAI_LABEL_SERVER_PORT=str(port),
         MONAI_LABEL_AUTO_UPDATE_SCORING="false",  # it would start a new process after every request for a sample
     )
+    os.environ.setdefault("PYTHONPATH", "")  # it starts no job without one
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
@@ -40,9 +43,11 @@ def serve(
 
     import uvicorn
     from fastapi.responses import JSONResponse
-    from monailabel.app import app
     from monailabel.interfaces.exception import MONAILabelException
     from monailabel.interfaces.utils.app import app_instance
+
+    with contextlib.redirect_stdout(None):  # it says that it allows every origin, which is undone below
+        from monailabel.app import app
 
     app_instance()  # a bad bundle or dataset is reported here, before the server runs
     app.add_exception_handler(UserError, lambda _, error: JSONResponse({"detail": str(error)}, 400))
@@ -54,6 +59,7 @@ def serve(
             return JSONResponse({"detail": "Requests from other web sites are refused."}, 403)
         return await answer(request)
 
+    logging.getLogger("timeloop").addFilter(lambda _: False)
     print(f"MONAI Label is at http://{host}:{port}. Ctrl-C stops it.", flush=True)
     uvicorn.Server(uvicorn.Config(app, host=host, port=port, log_level="warning")).run([listener])
 
@@ -66,11 +72,8 @@ def _is_loopback(name: str | None) -> bool:
 
 
 def is_foreign(host: str, origin: str | None, *, loopback: bool) -> bool:
-    """Whether a page from elsewhere made this request. MONAI Label would let any page in the user's browser read exams."""
+    """Whether another site's page made this request. MONAI Label would let any page in a browser read the exams."""
     if loopback and not _is_loopback(urlsplit(f"//{host}").hostname):
         return True
-    return (
-        origin is not None
-        and urlsplit(origin).netloc != host
-        and origin not in os.environ.get("MONAI_LABEL_CORS_ORIGINS", "").split('"')
-    )
+    allowed = json.loads(os.environ.get("MONAI_LABEL_CORS_ORIGINS", "[]"))
+    return origin is not None and urlsplit(origin).netloc != host and origin not in allowed

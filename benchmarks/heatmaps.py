@@ -1,0 +1,65 @@
+"""How often a heatmap's peak lies in the lesion or within 8 pixels of it on that slice, for correctly found positives.
+
+Usage: python -m benchmarks.heatmaps BUNDLE DATA [BUNDLE DATA ...], where DATA is phantoms or brain-slabs.
+"""
+
+import sys
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import torch
+from scipy.ndimage import distance_transform_edt
+
+import mskmri
+from benchmarks.common import header, row
+from mskmri.bundle.model import build
+from mskmri.data.prepared import prepare
+from mskmri.explain.grid import on_own_grid
+
+PIXELS = 8
+
+
+def mask_of(record, data):
+    """On the exam's own grid, with the axis that its slices are stacked along."""
+    if "mask" in record.columns:
+        return np.asarray(nibabel.load(data / record.columns["mask"]).dataobj) > 0, 2
+    return np.load(data / "masks.npz")[record.image.stem] > 0, 0
+
+
+def is_hit(mask, axis, place):
+    own = mask.take(place[axis], axis)
+    return bool(own.any() and distance_transform_edt(~own)[tuple(np.delete(place, axis))] <= PIXELS)
+
+
+def randomised(model):
+    """The same architecture, with no layer left at zero, where no gradient would pass."""
+    torch.manual_seed(0)
+    network = build(model.description["network"]).eval()
+    for parameter in network.parameters():
+        if not parameter.any():
+            torch.nn.init.normal_(parameter, std=0.05)
+    return network
+
+
+def main():
+    header("Model", "Found positives", "Heatmap", "Centre guess", "Randomised weights")
+    for bundle, data in zip(map(Path, sys.argv[1::2]), map(Path, sys.argv[2::2]), strict=True):
+        model, hits = mskmri.Model.in_bundle(bundle), []
+        network, control, steps = (
+            mskmri.runnable(model),
+            mskmri.Explainer(model, randomised(model)),
+            model.preprocessing(),
+        )
+        predict = mskmri.Predictor(model, network, explainer=mskmri.Explainer(model, network))
+        for record in mskmri.list_for_evaluation(model, data).records:
+            if record.label and (prediction := predict(exam := prepare(steps, record))).predicted == record.label:
+                mask, axis = mask_of(record, data)
+                maps = prediction.explanation, control(exam, record.label)[1]
+                own, random = (np.unravel_index(on_own_grid(heat).argmax(), mask.shape) for heat in maps)
+                hits.append([is_hit(mask, axis, place) for place in (own, np.array(mask.shape) // 2, random)])
+        row(f"{bundle.name} on {data.name}", len(hits), *(f"{share:.0%}" for share in np.mean(hits, axis=0)))
+
+
+if __name__ == "__main__":
+    main()

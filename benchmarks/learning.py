@@ -1,0 +1,62 @@
+"""Do the bundles learn on real MRI? Through the real commands, on brain-slabs, which says nothing about joints.
+
+Usage: python -m benchmarks.learning OUTPUT [knee] [shoulder] [recommended]
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import mskmri
+from benchmarks.common import BUNDLES, brain_slabs, header, row, verdict, workflow
+from mskmri.data.prepared import prepare
+from mskmri.evaluation.metrics import Outcomes, summarise, with_interval
+from mskmri.files import read_json
+
+# Bundle, overlays, overrides, and the targets for the validation and test AUC.
+RUNS = {
+    "knee": ("knee", [], {"epochs": 5, "image_size": 128, "learning_rate": 3e-5}, (0.9, 0.77)),
+    "shoulder": ("shoulder", [], {"labels": "grades.csv", "freeze_backbone": "true", "image_size": 128}, (0, 0.73)),
+    "recommended": ("knee", ["recommended"], {}, (0, 0)),
+}
+
+
+@torch.no_grad()
+def uncalibrated(bundle, data):
+    model = mskmri.Model.in_bundle(bundle)
+    network, steps, records = (
+        mskmri.runnable(model),
+        model.preprocessing(),
+        mskmri.list_for_evaluation(model, data).records,
+    )
+    logits = torch.cat([network.logits(prepare(steps, record).image.transpose(0, 1), None) for record in records])
+    p, labels = logits.double().softmax(dim=1).numpy(), np.array([record.label for record in records])
+    return summarise(Outcomes(model.classes, labels, p.argmax(axis=1), p, np.arange(len(p))), count=0)
+
+
+def main():
+    data, output = brain_slabs(), Path(sys.argv[1])
+    header(
+        "Run",
+        "Validation AUC",
+        "Test AUC",
+        "With interval",
+        "AUC, log loss, calibration error: raw to calibrated",
+        "Training (s)",
+    )
+    for name in sys.argv[2:] or RUNS:
+        joint, overlays, overrides, targets = RUNS[name]
+        bundle, options = output / name, {"dataset_dir": data, "cache_dir": output / "cache"}
+        seconds, _ = workflow(BUNDLES[joint], "train", *overlays, output_dir=bundle, **options, **overrides)
+        workflow(bundle, "evaluate", dataset_dir=data, output_dir=output / f"{name}_eval")
+        test, raw = read_json(output / f"{name}_eval/metrics.json"), uncalibrated(bundle, data)
+        aucs = mskmri.Model.in_bundle(bundle).description["validation"]["auc"], test["auc"]
+        cells = [verdict(auc, target, 3) if target else f"{auc:.3f}" for auc, target in zip(aucs, targets, strict=True)]
+        effect = ", ".join(f"{raw[key]:.3f} to {test[key]:.3f}" for key in ("auc", "log_loss", "calibration_error"))
+        row(name, *cells, with_interval(test, "auc"), effect, f"{seconds:.0f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""`make bench`: ours and the plain recipe in turn, at the papers' sizes, on the CPU. It needs Linux."""
+
+import ctypes
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import mskmri
+from benchmarks import plain
+from benchmarks.common import BUNDLES, SHAPES, fastest, header, row, silence, verdict, write_png_exams
+from mskmri.apps.serving import Served
+from mskmri.bundle.workflows import find_overlay, open_workflow, run_workflow
+from mskmri.compare.runner import count_flops
+from mskmri.data.prepared import prepare
+from mskmri.data.records import Record
+from mskmri.export.package import export_bundle
+
+TARGETS = {
+    "knee": {"inference": 2, "int8": 4, "load": 20, "epoch": 1.3},
+    "shoulder": {"inference": 1.2, "int8": 2.3, "fast": 4, "load": 20, "epoch": 1.1},
+}
+TRAIN, VAL = 4, 2
+
+
+def peak_flops():
+    """The better of a large matrix product and a large convolution."""
+    a, image = torch.rand(2048, 2048), torch.rand(8, 256, 32, 32).contiguous(memory_format=torch.channels_last)
+    kernel = torch.rand(256, 256, 3, 3).contiguous(memory_format=torch.channels_last)
+    product, convolution = fastest(lambda: a @ a, lambda: F.conv2d(image, kernel), repeats=10)
+    return max(2 * 2048**3 / product, 2 * 8 * 30 * 30 * 256 * 256 * 9 / convolution)
+
+
+def with_memory(action):
+    """The result, and the gigabytes that the action added at its peak."""
+
+    def status(key):
+        return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e6
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    return action(), status("VmHWM") - before
+
+
+def measure(joint, folder, peak):
+    data, targets = write_png_exams(folder / "data", SHAPES[joint], ["train"] * TRAIN + ["val"] * VAL), TARGETS[joint]
+    table, options = (
+        data / "labels.csv",
+        {"dataset_dir": data, "classes": "a,b", "cache_dir": folder / "cache", "device": "cpu"},
+    )
+
+    def report(name, theirs, ours, target, memory=(), work=None):
+        share = f"{work / ours / peak:.0%}" if work else ""
+        memory = " and ".join(f"{value:.1f}" for value in memory)
+        row(f"{joint}: {name}", f"{theirs:.3f}", f"{ours:.4f}", verdict(theirs / ours, target, unit="x"), memory, share)
+
+    reference = plain.NETWORKS[joint](2)
+    (seconds, _), their_memory = with_memory(lambda: next(plain.train(reference, table, 1)))
+    _, memory = with_memory(
+        lambda: run_workflow(BUNDLES[joint], "train", output_dir=folder / "bundle", epochs=1, **options)
+    )
+    model, record = mskmri.Model.in_bundle(folder / "bundle"), Record("exam", data / "0004")
+    network, exam = model.network(), prepare(model.preprocessing(), record)
+    work = count_flops(network, exam.image[None, :, :1]) * SHAPES[joint][0]
+    epoch = model.description["training"]["history"][0]["seconds"]
+    report("fine-tuning epoch", seconds, epoch, targets["epoch"], (their_memory, memory), work * (3 * TRAIN + VAL))
+
+    cached = open_workflow(BUNDLES[joint], "train", pretrained=False, **options).train_dataset
+    augment, slow = mskmri.RandSliceAugment(), plain.Exams(table, "train", reference)
+    times = fastest(lambda: slow[1], lambda: augment(cached[1]["image"].transpose(0, 1)), repeats=10)
+    report("load and augment", *times, targets["load"])
+
+    export_bundle(folder / "bundle", int8=True, dataset_dir=data, max_auc_loss=1)
+    reference.backbone.load_state_dict(network.encoder.backbone.state_dict())
+    reference.head.load_state_dict(network.head.state_dict())
+    exams, ours = plain.Exams(table, "val", reference.eval()), {"inference": Served(model)}
+    ours["int8"] = Served(model, folder / "bundle/models/model.int8.onnx")
+    if "fast" in targets:
+        overlay = find_overlay("fast", BUNDLES[joint])
+        run_workflow(BUNDLES[joint], "train", [overlay], output_dir=folder / "fast", epochs=1, **options)
+        ours["fast"] = Served(mskmri.Model.in_bundle(folder / "fast"))
+    with torch.no_grad():
+        actions = [lambda: reference(exams[0][0]), *(lambda served=served: served(record) for served in ours.values())]
+        memory = [with_memory(action)[1] for action in actions]
+        times = fastest(*actions)
+        same = network.calibration(reference((exam.image.transpose(0, 1) - network.encoder.mean) / network.encoder.std))
+    for name, seconds, own in zip(ours, times[1:], memory[1:], strict=True):
+        report(name, times[0], seconds, targets[name], (memory[0], own), work if name == "inference" else None)
+    difference = abs(same.softmax(dim=1)[0].numpy() - ours["inference"](record).probabilities).max()
+    writer = mskmri.HeatmapWriter(folder / "maps", model)
+    (explained,) = fastest(lambda: writer.add(ours["inference"](record, explain=True)), repeats=2)
+    return (
+        f"{joint}: probabilities are within {difference:.0e} of the plain network's. "
+        f"Explaining, with its files, takes {explained / times[1]:.1f}x a prediction (limit 3x)."
+    )
+
+
+def main():
+    silence()
+    peak = peak_flops()
+    print(f"{torch.get_num_threads()} threads, with a measured peak of {peak / 1e9:.0f} GFLOP/s in float32.")
+    header("Job", "Plain (s)", "Ours (s)", "Ratio", "Added memory, plain and ours (GB)", "Share of peak")
+    notes = []
+    for joint in sys.argv[1:] or BUNDLES:
+        with tempfile.TemporaryDirectory() as scratch:
+            notes.append(measure(joint, Path(scratch), peak))
+    print("", *notes, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

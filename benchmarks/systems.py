@@ -1,0 +1,53 @@
+"""The comparisons in docs/results.md, each one `mskmri compare`.
+
+Usage: python -m benchmarks.systems OUTPUT [ablation] [ablation_phantoms] [architectures] [recipes]
+"""
+
+import sys
+from pathlib import Path
+
+from benchmarks.common import brain_slabs
+from mskmri.cli import main as mskmri
+from mskmri.data.geometry import PLANES
+from mskmri.data.phantoms import write_phantoms
+
+SMALL = ["--epochs", "5", "--image_size", "128", "--learning_rate", "3e-5"]
+SCRATCH = "pretrained=false+epochs=10"  # for backbones whose weights may not be at hand
+ARCHITECTURES = [
+    f"mrnet+{SCRATCH}",
+    f"mrpyrnet_mrnet+{SCRATCH}",
+    f"mrpyrnet_slice_weight+{SCRATCH}+learning_rate=3e-5",
+    f"elnet+{SCRATCH}+plane=sagittal",
+    f"mrpyrnet_elnet+{SCRATCH}+plane=sagittal",
+    "resnet_space",
+    "vgg_weighted+backbone=resnet18",
+    "gated_attention",
+    "slice_transformer",
+    "recommended+learning_rate=1e-3+image_size=84",
+    "classical",
+    *(f"three_planes+fusion={fusion}" for fusion in ("logistic", "slices", "features")),
+]
+RECIPES = ["epochs=5+image_size=128+learning_rate=3e-5", "fast", "recommended"]
+RECIPES += [f"fast+{addition}" for addition in ("gated_attention", "slice_transformer", "flips")]
+
+
+def arguments(name, output):
+    if name == "ablation":
+        return [brain_slabs(), "--set", "knee_ablation", *SMALL]
+    if name == "recipes":
+        return [brain_slabs(), "--folds", "3", "--rows", *RECIPES]
+    if name == "ablation_phantoms":
+        data = write_phantoms(output / "rare", "knee", [123, 27], size=128, shares=(0.4, 0.2, 0.4))
+        return [data, "--set", "knee_ablation", *SMALL]
+    data = write_phantoms(output / "planes", "knee", [50, 50], size=64, planes=PLANES)
+    return [data, "--rows", *ARCHITECTURES, "--image_size", "64", "--epochs", "3", "--learning_rate", "1e-4"]
+
+
+def main():
+    output = Path(sys.argv[1])
+    for name in sys.argv[2:] or ["ablation", "ablation_phantoms", "architectures", "recipes"]:
+        mskmri(["compare", *map(str, arguments(name, output)), "--bundle", "knee_acl_tslice", "-o", str(output / name)])
+
+
+if __name__ == "__main__":
+    main()
