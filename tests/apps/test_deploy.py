@@ -191,10 +191,11 @@ def test_nothing_reaches_for_the_network(own_knee, tmp_path):
     study, home = oblique_study(tmp_path / "study", "sagittal"), tmp_path / "home"
     script = f"""
 import runpy, sys
-sys.path.insert(0, str(next(__import__("pathlib").Path({str(own_knee)!r}).glob("export/deploy/app/*.whl"))))
+sys.path.insert(0, "{next(own_knee.glob("export/deploy/app/*.whl"))}")
 import monai.bundle, mskmri.cli
 assert ".whl" in mskmri.__file__
-monai.bundle.run(config_file="{own_knee}/configs/inference.json", dataset_dir="{study}", model="model.onnx", explain=True)
+config = "{own_knee}/configs/inference.json"
+monai.bundle.run(config_file=config, dataset_dir="{study}", model="model.onnx", explain=True)
 sys.argv = ["app"]
 runpy.run_path("{own_knee}/export/deploy/app", run_name="__main__")
 """

@@ -65,7 +65,8 @@ def ours(folder, studies, *words):
 def test_the_whole_loop_from_a_bundle_with_no_weights(shoulder, tmp_path):
     studies = write_arrays(tmp_path / "studies", [0, 1] * 9, seed=6, patients=[f"p{i // 2}" for i in range(18)])
     oblique_study(studies / "dicom", "coronal")
-    assert main(["init", "knee_acl_tslice", str(knee := tmp_path / "knee")]) == 0
+    knee = tmp_path / "knee"
+    assert main(["init", "knee_acl_tslice", str(knee)]) == 0
     small = ["--backbone", "test_resnet", "--pretrained", "false", "--image_size", "32"]
     with ours(tmp_path, studies, knee, shoulder, *small) as client:
         assert client("GET", "/info/")["models"][f"{shoulder.name}_heatmap"]["type"] == "segmentation"

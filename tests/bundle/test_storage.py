@@ -51,10 +51,8 @@ def test_a_crash_at_any_step_of_publishing_leaves_a_whole_model(knee, binary_dat
     for moves in itertools.count():
         target, left = shutil.copytree(knee, tmp_path / str(moves)), iter(range(moves))
         with monkeypatch.context() as patch:
-            for name in ("rename", "replace"):
-                patch.setattr(
-                    pathlib.Path, name, lambda *a, move=getattr(pathlib.Path, name), left=left: [next(left), move(*a)]
-                )
+            for name, move in (("rename", pathlib.Path.rename), ("replace", pathlib.Path.replace)):
+                patch.setattr(pathlib.Path, name, lambda *paths, move=move, left=left: [next(left), move(*paths)])
             try:
                 with store.publishing(target) as scratch:
                     shutil.copytree(new / "models", scratch / "models", dirs_exist_ok=True)

@@ -58,7 +58,7 @@ class Sources:
 
     def evidence(self) -> list[Dataset]:
         """With empty patient and study attributes, which highdicom accepts whatever the source holds."""
-        datasets = [Dataset() for _ in self.headers]
+        datasets: list[Any] = [Dataset() for _ in self.headers]
         for dataset, header in zip(datasets, self.headers, strict=True):
             dataset.update(dict.fromkeys(TYPE_2) | {key: header.get(key) for key in _IDENTIFIERS})
         return datasets

@@ -19,7 +19,7 @@ class _Planes(ExamClassifier):
 
     def __init__(self, network: SliceClassifier, count: int) -> None:
         super().__init__(network.num_classes, network.flips)
-        self.planes = nn.ModuleList(copy.deepcopy(network) for _ in range(count))
+        self.planes: Any = nn.ModuleList(copy.deepcopy(network) for _ in range(count))
 
     def first_plane(self) -> Any:
         return self.planes[0]

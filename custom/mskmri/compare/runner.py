@@ -189,7 +189,7 @@ def _run(
             checkpoint.unlink()
     if state.get("scored") != scored_key:
         write_json(table := folder / "scored.json", {"test": datalist["test"]})
-        options = {"report": False, "allow_overlap": True} | {
+        options: dict[str, Any] = {"report": False, "allow_overlap": True} | {
             key: settings[key] for key in ("device",) if key in settings
         }
         run_workflow(folder, "evaluate", labels=table, output_dir=folder / "eval", **options)

@@ -238,13 +238,13 @@ def _split_series(frames: Sequence[Frame]) -> list[Stack]:
             if frame.get("SOPClassUID") in (*_MR_IMAGE_CLASSES, None):  # a screen capture is no slice
                 faults.append(f"{frame.name} has no position or orientation")
             continue
-        group = next((group for other, group in directions if abs(other @ normal) > SAME_STACK_COSINE), None)
-        if group is None:
-            directions.append((normal, group := {}))
+        parallel = next((found for other, found in directions if abs(other @ normal) > SAME_STACK_COSINE), None)
+        if parallel is None:
+            directions.append((normal, parallel := {}))
         identity = (frame.get("SOPInstanceUID") or frame.path, frame.index, frame.echo_time, *frame.position)
-        group.setdefault(identity, frame)  # a second copy of an instance is dropped
+        parallel.setdefault(identity, frame)  # a second copy of an instance is dropped
 
-    groups = [list(group.values()) for _, group in directions]
+    groups = [list(found.values()) for _, found in directions]
     groups = [group for group in groups if len(group) > 1] or groups  # a lone image across the others is a localiser
     stacks = []
     for group in groups:

@@ -38,7 +38,7 @@ def write_series(folder: Path, voxels: np.ndarray, affine: np.ndarray, **tags: A
     """Write uint16 `voxels` (column, row, slice) with a RAS `affine`. `tags` must give the StudyInstanceUID."""
     folder.mkdir(parents=True, exist_ok=True)
     lps, spacing = LPS_TO_RAS @ affine, spacings(affine)
-    image = Dataset()
+    image: Any = Dataset()
     image.update(_MR_DEFAULTS | tags)
     image.SeriesInstanceUID = generate_uid(entropy_srcs=[image.StudyInstanceUID, str(image.SeriesNumber)])
     image.FrameOfReferenceUID = generate_uid(entropy_srcs=[image.StudyInstanceUID])

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import nibabel
 import numpy as np
+from nibabel.affines import apply_affine
 from pydicom.uid import generate_uid
 from scipy.spatial.transform import Rotation
 
@@ -106,9 +107,7 @@ def _scan(pose: np.ndarray, frame: np.ndarray, plane: str, side: int, slices: in
     affine = np.eye(4)
     affine[:3] = np.column_stack([steps, -steps @ (np.array([side, side, slices]) - 1) / 2])
     affine = frame @ affine
-    points = nibabel.affines.apply_affine(
-        np.linalg.inv(pose) @ affine, np.moveaxis(np.indices((side, side, slices)), 0, -1)
-    )
+    points = apply_affine(np.linalg.inv(pose) @ affine, np.moveaxis(np.indices((side, side, slices)), 0, -1))
     return affine, points.astype(np.float32)
 
 

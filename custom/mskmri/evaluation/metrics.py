@@ -145,7 +145,7 @@ def summarise(outcomes: Outcomes, count: int = RESAMPLES, seed: int = 0) -> dict
     for key, (value,) in _all_metrics(outcomes, np.ones((1, len(labels)))).items():
         _put(summary, key, float(value) if np.isfinite(value) else None)
         if np.isfinite(value):
-            _put(intervals, key, _interval(np.concatenate([block[key] for block in blocks] or [[np.nan]])))
+            _put(intervals, key, _interval(np.concatenate([block[key] for block in blocks] or [np.array([np.nan])])))
         elif key[-1] == "precision" and (key[1] not in absent if key[0] == "per_class" else labels.any()):
             _put(undefined, key, "undefined: no exam was predicted to be of this class")
         else:

@@ -91,7 +91,7 @@ def viewer_case(
 
     assert prediction.probabilities is not None and prediction.predicted is not None
     side = _VIEWER_SIDE if len(slices) <= 80 else _VIEWER_SIDE // 2
-    maps = to_bytes(explanation.maps) if explanation else []
+    maps = list(to_bytes(explanation.maps)) if explanation else []
     data: dict[str, Any] = {
         "slices": [encoded(shrunk(image, side), "jpeg") for image in to_bytes(slices)],
         "heat": [encoded(heat_layer(np.asarray(shrunk(heat, _HEAT_SIDE))), "png") for heat in maps],

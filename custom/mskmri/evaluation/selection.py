@@ -23,7 +23,7 @@ def list_for_evaluation(
     model: Model,
     dataset_dir: str | os.PathLike | None,
     *,
-    labels: str | os.PathLike | None = None,
+    labels: str | Path | None = None,
     split: str = "test",
     label_map: Mapping[Any, Any] | None = None,
     columns: Mapping[str, str] | None = None,
@@ -40,7 +40,7 @@ def list_for_evaluation(
     root, stored = Path(dataset_dir or "."), model.dataset
     if labels is None and stored.get("sha256") and (root / Path(stored["source"]).name).is_file():
         labels = Path(stored["source"]).name
-    reading = {"label_map": label_map, "columns": columns, "series": series}
+    reading: dict[str, Any] = {"label_map": label_map, "columns": columns, "series": series}
     table = find_table(root, labels)
     if stored and (
         (str(table.resolve()) == stored["source"] or file_sha256(table) == stored["sha256"])

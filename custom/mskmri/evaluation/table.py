@@ -33,7 +33,7 @@ class PredictionWriter:
     def attach(self, engine: Engine) -> None:
         if distributed.rank() == 0:
             engine.add_event_handler(Events.STARTED, lambda: self.start(len(engine.data_loader.dataset.data)))
-            engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: [self.add(p) for p in engine.state.output])
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self._add_all)
             engine.add_event_handler(Events.COMPLETED, self.finish)
 
     def start(self, total: int) -> None:
@@ -43,6 +43,10 @@ class PredictionWriter:
         self.refused, self.counts = [], Counter()
         self._write("w", dict(zip(self.columns, self.columns, strict=True)))
         self._bar = progress(None, "Scoring", total=total)
+
+    def _add_all(self, engine: Engine) -> None:
+        for prediction in engine.state.output:
+            self.add(prediction)
 
     def add(self, prediction: Prediction) -> None:
         record = prediction.record

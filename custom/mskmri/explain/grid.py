@@ -32,8 +32,8 @@ def on_own_grid(explanation: Explanation) -> np.ndarray:
     shown = F.grid_sample(
         maps[:, None], grid.expand(len(maps), -1, -1, -1), padding_mode="border", align_corners=False
     )[:, 0]
-    shown = to_bytes((shown / shown.max().clamp(min=1e-30)).numpy())
-    return apply_orientation(shown, io_orientation(np.linalg.solve(exam.info.grid.affine, exam.info.display.affine)))
+    heat = to_bytes((shown / shown.max().clamp(min=1e-30)).numpy())
+    return apply_orientation(heat, io_orientation(np.linalg.solve(exam.info.grid.affine, exam.info.display.affine)))
 
 
 def write_nifti(path: Path, explanation: Explanation, levels: int | None = None) -> None:

@@ -31,8 +31,12 @@ class HeatmapWriter:
 
     def attach(self, engine: Engine) -> None:
         if distributed.rank() == 0:
-            engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: [self.add(p) for p in engine.state.output])
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self._add_all)
             engine.add_event_handler(Events.COMPLETED, self.finish)
+
+    def _add_all(self, engine: Engine) -> None:
+        for prediction in engine.state.output:
+            self.add(prediction)
 
     def add(self, prediction: Prediction) -> None:
         if (explanation := prediction.explanation) is None:

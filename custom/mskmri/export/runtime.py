@@ -92,7 +92,7 @@ def open_path(path: str | os.PathLike) -> tuple[Model, Path | None]:
     return open_model(bundle if bundle and path.resolve().parent.name == "models" else None, path), path
 
 
-def runnable(model: Model, file: str | os.PathLike | None = None, device: torch.device | str = "cpu") -> nn.Module:
+def runnable(model: Model, file: str | os.PathLike | None = None, device: torch.device | str = "cpu") -> Any:
     """The network in its fastest exact form, or the exported `file`."""
     if file is not None:
         path = _find(file, model.bundle)

@@ -15,7 +15,7 @@ from torch import nn
 from mskmri.errors import UserError
 
 
-def create_backbone(name: str, pretrained: bool | str | os.PathLike, image_size: int, **options: Any) -> nn.Module:
+def create_backbone(name: str, pretrained: bool | str | os.PathLike, image_size: int, **options: Any) -> Any:
     """The timm model `name`, with downloaded weights, those of a local file, or random ones."""
     try:
         if not timm.is_model(name):
@@ -61,7 +61,7 @@ def centre_classifier(backbone: Any) -> None:
     """
     if isinstance(layer := backbone.get_classifier(), nn.Linear):
         for parameter in layer.parameters():
-            parameter -= parameter.mean(dim=0)
+            parameter.sub_(parameter.mean(dim=0))
 
 
 class ClassTokenBlock(nn.Module):
@@ -69,8 +69,8 @@ class ClassTokenBlock(nn.Module):
 
     def __init__(self, block: Block) -> None:
         super().__init__()
-        for name, child in block.named_children():
-            self.add_module(name, child)
+        self.norm1, self.attn, self.ls1, self.drop_path1 = block.norm1, block.attn, block.ls1, block.drop_path1
+        self.norm2, self.mlp, self.ls2, self.drop_path2 = block.norm2, block.mlp, block.ls2, block.drop_path2
 
     @staticmethod
     def fits(backbone: Any) -> bool:

@@ -31,12 +31,12 @@ def fold_batch_norms(backbone: nn.Module) -> None:
     if not any(type(module) is nn.BatchNorm2d for module in modules.values()):
         return
     try:
-        calls = [node for node in fx.Tracer().trace(backbone).nodes if node.op == "call_module"]
+        calls: list[Any] = [node for node in fx.Tracer().trace(backbone).nodes if node.op == "call_module"]
     except Exception:  # control flow that depends on the input; the backbone is just as right unfolded
         return
     names = [node.target for node in calls]
     for node in calls:
-        source = node.args[0] if node.args else None
+        source: Any = node.args[0] if node.args else None
         if source in calls and len(source.users) == names.count(source.target) == names.count(node.target) == 1:
             convolution, norm = modules[source.target], modules[node.target]
             if type(convolution) is nn.Conv2d and type(norm) is nn.BatchNorm2d:

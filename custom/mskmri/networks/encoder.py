@@ -43,7 +43,7 @@ class SliceEncoder(nn.Module):
 
     def __init__(
         self,
-        backbone: str | Callable[..., nn.Module],
+        backbone: str | Callable[..., Any],
         *,
         image_size: int = 224,
         pretrained: bool | str | os.PathLike = True,

@@ -62,7 +62,7 @@ def summed_loss(loss: Callable, scores: torch.Tensor, labels: torch.Tensor) -> t
 
 def pack(batch: Batch, device: torch.device, non_blocking: bool = True, augment: Callable | None = None) -> tuple:
     """A `prepare_batch`: the exams end to end, their labels, and their lengths, which stay on the CPU."""
-    stacks = []
+    stacks: list[torch.Tensor] = []
     for item in batch:
         image = item["image"].to(device, non_blocking=non_blocking)
         stacks += augment(image, item) if augment else [image.float()]

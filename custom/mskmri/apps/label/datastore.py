@@ -140,7 +140,10 @@ class ExamDatastore(Datastore):
 
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
         id, tag, file = self._id(image_id), _tag(label_tag), Path(label_filename)
-        info = label_info | {"ts": int(time.time()), "suffix": "".join(file.suffixes[-2:]) if tag != FINAL else ".json"}
+        info: dict[str, Any] = label_info | {
+            "ts": int(time.time()),
+            "suffix": "".join(file.suffixes[-2:]) if tag != FINAL else ".json",
+        }
         if tag == FINAL:
             content = None
             with suppress(ValueError):

@@ -6,7 +6,7 @@ import random
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,8 @@ class LiveBundle:
                 f"{path} is not in a bundle's models folder. Give the bundle, or the file where it was exported."
             )
         self.folder, self.name, self._model = model.bundle, model.bundle.name, model
-        self._stamp, self._served, self._lock = self._written(), None, threading.RLock()
+        self._stamp, self._lock = self._written(), threading.RLock()
+        self._served: Served | None = None
 
     def _written(self) -> int:
         return path.stat().st_ctime_ns if (path := self.folder / "models/model.json").exists() else 0
@@ -61,9 +62,8 @@ class LiveBundle:
         with self._lock:
             if not (model := self.model).is_trained:
                 raise UserError(f"{self.name} has no trained weights yet. Label some exams, then train it.")
-            served: Served = self._served or Served(model, self._file)
-            self._served = served  # type: ignore[assignment]
-            return served(record, explain), model
+            self._served = self._served or Served(model, self._file)
+            return self._served(record, explain), model
 
 
 class Classify(InferTask):
@@ -125,7 +125,7 @@ def _backbone(value: Any) -> str:
 
 class Train(TrainTask):
     # A request's values reach a MONAI config, where a string can be code, so each is parsed first.
-    _SETTINGS = (
+    _SETTINGS: tuple[tuple[str, str, Callable[[Any], Any]], ...] = (
         *((name, "epochs", int) for name in ("epochs", "max_epochs")),
         *((name, "batch_size", int) for name in ("batch_size", "train_batch_size")),
         *((name, name, int) for name in ("image_size", "seed")),
