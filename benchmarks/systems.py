@@ -14,18 +14,20 @@ from mskmri.data.phantoms import write_phantoms
 SMALL = ["--epochs", "5", "--image_size", "128", "--learning_rate", "3e-5"]
 SCRATCH = "pretrained=false+epochs=10"  # for backbones whose weights may not be at hand
 ARCHITECTURES = [
-    f"mrnet+{SCRATCH}",
+    f"mrnet+{SCRATCH}+learning_rate=3e-4+optimizer#weight_decay=0",
     f"mrpyrnet_mrnet+{SCRATCH}",
     f"mrpyrnet_slice_weight+{SCRATCH}+learning_rate=3e-5",
     f"elnet+{SCRATCH}+plane=sagittal",
     f"mrpyrnet_elnet+{SCRATCH}+plane=sagittal",
     "resnet_space",
-    "vgg_weighted+backbone=resnet18",
+    "vgg_weighted+backbone=resnet18+epochs=10",
     "gated_attention",
-    "slice_transformer",
+    "slice_transformer+epochs=10",
     "recommended+learning_rate=1e-3+image_size=84",
     "classical",
-    *(f"three_planes+fusion={fusion}" for fusion in ("logistic", "slices", "features")),
+    "three_planes+fusion=logistic",
+    "three_planes+fusion=slices+epochs=6",
+    "three_planes+fusion=features+epochs=6",
 ]
 RECIPES = ["epochs=5+image_size=128+learning_rate=3e-5", "fast", "recommended"]
 RECIPES += [f"fast+{addition}" for addition in ("gated_attention", "slice_transformer", "flips")]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from mskmri.errors import UserError
+from mskmri.errors import UserError, user_error_behind
 
 
 def serve(
@@ -50,14 +50,18 @@ def serve(
         from monailabel.app import app
 
     app_instance()  # a bad bundle or dataset is reported here, before the server runs
-    app.add_exception_handler(UserError, lambda _, error: JSONResponse({"detail": str(error)}, 400))
     app.add_exception_handler(MONAILabelException, lambda _, error: JSONResponse({"detail": error.msg}, 400))
 
     @app.middleware("http")
-    async def refuse_other_sites(request: Any, answer: Callable) -> Any:
+    async def guard(request: Any, answer: Callable) -> Any:
         if is_foreign(request.headers.get("host", ""), request.headers.get("origin"), loopback=_is_loopback(host)):
             return JSONResponse({"detail": "Requests from other web sites are refused."}, 403)
-        return await answer(request)
+        try:
+            return await answer(request)
+        except Exception as error:
+            if (cause := user_error_behind(error)) is None:
+                raise
+            return JSONResponse({"detail": str(cause)}, 400)
 
     logging.getLogger("timeloop").addFilter(lambda _: False)
     print(f"MONAI Label is at http://{host}:{port}. Ctrl-C stops it.", flush=True)
