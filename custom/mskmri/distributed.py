@@ -55,10 +55,10 @@ def process_device() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
-def join_process_group() -> None:
+def join_process_group(device: torch.device | str) -> None:
     if not dist.is_initialized():
-        if (device := process_device()).type == "cuda":
-            torch.cuda.set_device(device)
+        if (device := torch.device(device)).type == "cuda":
+            torch.cuda.set_device(process_device() if device.index is None else device)
         # Decoding a cohort can keep one process waiting for another far beyond the default limit.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=3))
 

@@ -3,6 +3,7 @@ import shutil
 import fire
 import monai.bundle
 import pytest
+import torch
 
 from mskmri import Model
 from mskmri.bundle.workflows import open_workflow
@@ -34,6 +35,7 @@ def settings(*words):
         ("learning_rate", "3e-5", 3e-5),
         ("pretrained", "false", False),
         ("plane", "Axial", "axial"),
+        ("precision", "float16", torch.float16),
     ],
 )
 def test_values_get_their_type(flag, typed, meant):

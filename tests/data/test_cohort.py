@@ -80,6 +80,14 @@ def test_the_cache_notices_files_and_settings_and_is_private(tmp_path):
     assert first().equal(before.flip(2))
 
 
+def test_another_machines_cache_serves_no_stale_pixels(tmp_path):
+    data = write_arrays(tmp_path / "data", [0, 1] * 4, SPLITS)
+    elsewhere = audit(data, cache_dir=tmp_path / "elsewhere").cache
+    np.save(data / "0000.npy", stack())
+    here = audit(data, cache_dir=tmp_path / "here")
+    assert elsewhere.pixels(here.entries[0]).equal(here.cache.pixels(here.entries[0]))
+
+
 @pytest.mark.parametrize("broken", [False, True])
 def test_check_lists_every_exam_and_fails_on_problems(tmp_path, capsys, broken):
     data = write_arrays(tmp_path / "data", [0, 1] * 4, SPLITS)

@@ -77,6 +77,18 @@ def test_xlsx_with_other_column_names(folder):
     assert "--columns" in refusal(listed, folder, labels="study.xlsx")
 
 
+def test_an_unclosed_quote_loses_no_row(folder):
+    (folder / "labels.csv").write_text('image,label,notes\nscans/0007,1,"big tear\nscans/0010,0,fine\n')
+    assert "row 2: a quotation mark" in refusal(listed, folder)
+    (folder / "labels.csv").write_text('image,label,notes\nscans/0007,1,"big\ntear"\nscans/0010,0,5" scar\n')
+    assert len(listed(folder)) == 2
+
+
+def test_usual_other_names_for_patient_and_split(folder):
+    (folder / "labels.csv").write_text("image,label,participant_id,Set\nscans/0007,1,a,train\nscans/0010,0,b,test")
+    assert [(r.patient, r.split) for r in list_dataset(folder, CLASSES).records] == [("a", "train"), ("b", "test")]
+
+
 def test_monai_datalist(folder):
     content = {
         "training": [{"image": "scans/0007.npy", "label": 1}],

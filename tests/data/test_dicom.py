@@ -236,3 +236,25 @@ def test_a_huge_header_is_refused_before_decoding(tmp_path):
     for dataset in datasets:
         dataset.Rows = dataset.Columns = 60_000
     assert "past the limit" in refusal(read_exam, save_series(tmp_path, datasets))
+
+
+def test_a_study_of_both_sides_needs_a_choice(tmp_path):
+    write_series(tmp_path, stack(1), SeriesNumber=1, Laterality="R", **PD_FS)
+    write_series(tmp_path, stack(2), SeriesNumber=2, Laterality="L", **PD_FS | {"EchoTime": 80})
+    assert "both the left and the right" in refusal(read_exam, tmp_path, "sagittal")
+    assert series_of(tmp_path, series="2.0") == series_of(tmp_path, series="02") == "2"
+
+
+@pytest.mark.parametrize(
+    ("description", "contrast"),
+    [
+        ("PD SAG non fat sat", "pd"),
+        ("SAG T2 no FS", "t2"),
+        ("SAG T2FATSAT", "t2_fs"),
+        ("SAG FSPD", "pd_fs"),
+        ("pd_tse_fs_sag", "pd_fs"),
+        ("T1W_TSE", "t1"),
+    ],
+)
+def test_contrast_from_the_description(tmp_path, description, contrast):
+    assert read_exam(write_series(tmp_path, SeriesDescription=description)).meta["exam"].contrast == contrast

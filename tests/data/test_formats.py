@@ -128,3 +128,24 @@ def test_exams_are_found_however_they_are_filed(tmp_path):
     names = ["ann/knee", "ann/later", "array.npy", "flat (study 1)", "flat (study 2)", "pictures"]
     assert [record.exam for record in find_exams(tmp_path)] == names
     assert [record.exam for record in find_exams(tmp_path / "ann/knee")] == ["knee"]
+
+
+@pytest.mark.parametrize(
+    "names", [["IM-1-1", "IM-1-2", "IM-2-1", "IM-2-2"], ["z1.25", "z1.5", "z2.0"], ["a1_f1", "a2_f2", "a7_f7"]]
+)
+def test_slice_names_that_give_no_one_order_are_refused(tmp_path, names):
+    for name, image in zip(names, stack(), strict=False):
+        Image.fromarray(image).save(tmp_path / f"{name}.png")
+    assert "one order" in refusal(read_exam, tmp_path)
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 12), (320, 300, 30), (256, 256, 100)])
+def test_an_array_with_its_slices_last_is_refused(tmp_path, shape):
+    np.save(tmp_path / "a.npy", np.random.default_rng(0).integers(0, 9, shape, dtype=np.uint8))
+    assert "moveaxis" in refusal(read_exam, tmp_path / "a.npy")
+
+
+def test_unread_formats_are_listed_and_masks_are_not(tmp_path):
+    for name in ("a.npy", "a_seg.npy", "b.mha", "c.tar.gz", "d.tif", "notes.txt"):
+        (tmp_path / name).write_bytes(b"content")
+    assert [record.exam for record in find_exams(tmp_path)] == ["a.npy", "b.mha", "c.tar.gz", "d.tif"]

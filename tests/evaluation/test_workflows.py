@@ -69,6 +69,14 @@ def test_broken_exams_do_not_stop_a_batch(knee, tmp_path):
     assert "slice count, 40, is far outside" in rows["long.npy"]["message"]
 
 
+def test_earlier_results_survive_inference_and_a_refused_option(knee, binary_data, tmp_path):
+    rows = evaluate(knee, binary_data, tmp_path)
+    assert refusal(evaluate, knee, binary_data, tmp_path, explain=True, explain_method="rollout")
+    assert read_rows(tmp_path / "predictions.csv") == rows
+    infer(knee, binary_data / "0000.npy", tmp_path)
+    assert metrics(tmp_path)["n_exams"] == len(rows)
+
+
 def test_an_interrupted_batch_keeps_its_rows(knee, binary_data, tmp_path, monkeypatch):
     def step(self, engine, exam, original=Predictor.step):
         if engine.state.iteration == 4:

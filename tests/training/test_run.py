@@ -128,6 +128,17 @@ def test_training_can_start_from_a_trained_bundle(knee, tmp_path):
     assert Model.in_bundle(tuned).seen("train") > Model.in_bundle(knee).seen("train")
 
 
+def test_fine_tuning_leaves_known_exams_in_their_split(tmp_path):
+    first = train(KNEE, write_arrays(tmp_path / "data", [0, 1] * 10), tmp_path / "first")
+    second = train(KNEE, write_arrays(tmp_path / "data", [0, 1] * 15), tmp_path / "second", start_from=first, seed=3)
+    assert Model.in_bundle(second).split[:20] == Model.in_bundle(first).split
+
+
+def test_resuming_on_another_frozen_backbone_is_refused(knee, binary_data, tmp_path):
+    train(KNEE, binary_data, tmp_path, freeze_backbone=True, start_from=knee)
+    assert "pretrained, start_from" in refusal(train, KNEE, binary_data, tmp_path, freeze_backbone=True, resume=True)
+
+
 def test_two_processes_do_what_one_does(tmp_path):
     """Odd counts, so that one process has a filler in the last batch of training, validation and evaluation."""
     data = write_arrays(
@@ -141,7 +152,7 @@ def test_two_processes_do_what_one_does(tmp_path):
         "batch_size": 4,
         "dataset_dir": str(data),
     }
-    options |= {"cache_dir": str(tmp_path / "cache")}
+    options |= {"cache_dir": str(tmp_path / "cache"), "device": "cpu"}
     two, multi = tmp_path / "two", str(OVERLAYS / "multi_gpu.json")
     training = options | {
         "config_file": [str(KNEE / "configs/train.json"), str(tmp_path / "sgd.json"), multi],
@@ -155,7 +166,7 @@ def test_two_processes_do_what_one_does(tmp_path):
     jobs = [
         training | {"epochs": 1},
         training | {"epochs": 2, "resume": True},
-        scoring | {"report": False, "explain": True},
+        scoring | {"device": "cpu", "report": False, "explain": True},
     ]
     script = f"import monai.bundle\nfor job in {jobs!r}: monai.bundle.run(**job, final_id='none')"
     (tmp_path / "jobs.py").write_text(script)
@@ -169,9 +180,7 @@ def test_two_processes_do_what_one_does(tmp_path):
         "--master_port",
         "29613",
     ]
-    done = shell(
-        *launch, tmp_path / "jobs.py", env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    )
+    done = shell(*launch, tmp_path / "jobs.py", env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Epoch 2/2") == 1 and len(list(two.glob("runs/*"))) == 1
 

@@ -131,6 +131,11 @@ class Model:
         """The fingerprints of the exams in these splits ("train", "val")."""
         return {fingerprint for split in splits for fingerprint in self.description["seen"][split]} - {""}
 
+    def splits(self) -> dict[str, str]:
+        """The split of each exam that the model knows, by fingerprint."""
+        held_out = {row["fingerprint"]: "test" for row in self.split if row["split"] == "test"}
+        return held_out | dict.fromkeys(self.seen("val"), "val") | dict.fromkeys(self.seen("train"), "train")
+
     @property
     def decision(self) -> Decision:
         return Decision(*(self.description[key] for key in ("threshold_rule", "threshold_class", "threshold")))

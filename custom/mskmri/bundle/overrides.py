@@ -21,7 +21,7 @@ from mskmri.bundle.model import PATH_SETTINGS, Model
 from mskmri.console import log
 from mskmri.data.geometry import check_plane
 from mskmri.data.layouts import own_classes
-from mskmri.data.records import canonical
+from mskmri.data.records import canonical, parse_split
 from mskmri.errors import UserError, install_excepthook
 from mskmri.files import read_json
 
@@ -78,6 +78,12 @@ def _classes(value: Any) -> tuple[str, ...]:
     return names
 
 
+def _precision(value: Any) -> str | None:
+    if value not in ("bfloat16", "float16", "float32"):
+        raise ValueError("bfloat16, float16 or float32")
+    return None if value == "float32" else f"$torch.{value}"
+
+
 def _pairs(value: Any) -> UserDict:
     if not isinstance(value, Mapping):
         items = value if isinstance(value, list | tuple) else str(value).strip("{}").split(",")
@@ -102,6 +108,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "target_sensitivity": _number(float, "a number above 0 and up to 1", lambda number: 0 < number <= 1),
     "pretrained": lambda value: _BOOLEANS[str(value).lower()] if str(value).lower() in _BOOLEANS else _path(value),
     "plane": lambda value: check_plane(str(value).lower()),
+    "precision": _precision,
+    "split": lambda value: value if value == "all" else parse_split(str(value)),
     "classes": _classes,
     "group_by": _names,
 }

@@ -27,8 +27,7 @@ from mskmri.files import digest, read_json, replacing, write_json
 class Entry:
     record: Record
     facts: Facts
-    name: str  # of its files: the same for one exam under one preprocessing
-    signature: str  # changes with the exam's files
+    name: str  # of its pixels' file. It changes with the exam's files, so no machine's cache can serve stale ones
 
 
 def save_array(path: Path, array: np.ndarray) -> None:
@@ -92,37 +91,41 @@ class ExamCache:
 
     def pixels(self, entry: Entry) -> torch.Tensor:
         """(1, S, H, W) in float16. An entry that is gone, or lies on another machine, is decoded again."""
-        path = self.folder / f"{entry.name}.npy"
-        if (pixels := load_array(path)) is None:
+        if (pixels := load_array(self.folder / f"{entry.name}.npy")) is None:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if isinstance(result := self.decode(entry.record), Refusal):
-                raise UserError(f"{entry.record.image} has changed during training: {result.reason}")
-            pixels = torch.from_numpy(np.load(path))
+            again = self.decode(entry.record)
+            if isinstance(again, Refusal) or again.facts != entry.facts:
+                raise UserError(f"{entry.record.image} has changed or cannot be cached. Start the run again.")
+            entry.name = again.name
+            pixels = torch.from_numpy(np.load(self.folder / f"{entry.name}.npy"))
         return pixels
 
     def decode(self, record: Record) -> Entry | Refusal:
-        name, signature = self._name(record), self._signature(record)
+        index, signature = self._index(record), self._signature(record)
         if isinstance(exam := prepare(self.preprocessing, record), Refusal):
             return exam
+        entry = Entry(record, exam.facts, f"{index.stem}-{signature}")
+        with suppress(OSError, ValueError):
+            if (outdated := read_json(index)["name"]) != entry.name:
+                (self.folder / f"{outdated}.npy").unlink()
         try:
-            save_array(self.folder / f"{name}.npy", exam.image.half().numpy())
-            write_json(
-                self.folder / f"{name}.json", {"signature": signature, "facts": asdict(exam.facts)}, private=True
-            )
+            save_array(self.folder / f"{entry.name}.npy", exam.image.half().numpy())
+            write_json(index, {"name": entry.name, "facts": asdict(exam.facts)}, private=True)
         except OSError as error:
             return Refusal(record, f"it cannot be cached in {self.folder} ({error}). Free space, or give --cache_dir.")
-        return Entry(record, exam.facts, name, signature)
+        return entry
 
     def _find(self, record: Record) -> Entry | None:
-        name = self._name(record)
         with suppress(OSError, ValueError):
-            stored = read_json(self.folder / f"{name}.json")
-            if stored["signature"] == self._signature(record) and (self.folder / f"{name}.npy").exists():
-                return Entry(record, Facts(**stored["facts"]), name, stored["signature"])
+            stored = read_json(index := self._index(record))
+            name = f"{index.stem}-{self._signature(record)}"
+            if stored["name"] == name and (self.folder / f"{name}.npy").exists():
+                return Entry(record, Facts(**stored["facts"]), name)
         return None
 
-    def _name(self, record: Record) -> str:
-        return digest(self.settings, record.image.resolve(), record.series, record.files)
+    def _index(self, record: Record) -> Path:
+        """The file with the facts of one exam under this preprocessing, and the name of its latest pixels."""
+        return self.folder / f"{digest(self.settings, record.image.resolve(), record.series, record.files)}.json"
 
     def _signature(self, record: Record) -> str:
         states = []

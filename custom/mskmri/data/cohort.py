@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from mskmri.console import aligned, log, some
 from mskmri.data.cache import Entry, ExamCache
@@ -24,7 +24,7 @@ class Cohort:
 
     Args:
         shares: of each split, where the dataset gives none. Without `val`, that share is taken from `train`.
-        learned: fingerprints of exams that the starting weights were trained on. They stay in `train`.
+        earlier: by fingerprint, the split that exams had for the starting weights. A made split leaves them there.
 
     Attributes:
         problems: what would stop or spoil training.
@@ -40,7 +40,7 @@ class Cohort:
         *,
         seed: int = 42,
         shares: Mapping[str, float] = DEFAULT_SHARES,
-        learned: Collection[str] = (),
+        earlier: Mapping[str, str] | None = None,
     ) -> None:
         if set(shares) != set(SPLITS) or min(shares["train"], shares["val"]) <= 0 or shares["test"] < 0:
             raise UserError(f"split_shares needs train and val above 0 and test at 0 or more, not {dict(shares)}.")
@@ -54,7 +54,7 @@ class Cohort:
         self.entries = [result for result in results if isinstance(result, Entry) and result.record.label is not None]
         if self.entries:
             self._name_patients()
-            self._split(seed, shares, set(learned))
+            self._split(seed, shares, earlier or {})
             self._find_leaks()
             self._find_missing_classes()
 
@@ -91,26 +91,18 @@ class Cohort:
             which = "each exam is" if unknown == len(self.entries) else f"each of {unknown} exams is"
             self.warnings.append(f"with no patient_id or DICOM PatientID, {which} taken as its own patient")
 
-    def _split(self, seed: int, shares: Mapping[str, float], learned: set[str]) -> None:
-        given = {entry.record.split for entry in self.entries}
-        groups = self.groups()
-        if "val" not in given:
-            if given != {None}:
+    def _split(self, seed: int, shares: Mapping[str, float], earlier: Mapping[str, str]) -> None:
+        if not self.part("val"):
+            if self.is_split:
                 share = self.listing.validation_share or shares["val"] / (shares["train"] + shares["val"])
                 shares = {"train": 1 - share, "val": share}
-            pool = [(e, group) for e, group in zip(self.entries, groups, strict=True) if e.record.split != "test"]
-            kept = {group for entry, group in pool if entry.facts.fingerprint in learned}
-            if len({entry.record.label for entry, group in pool if group not in kept}) < len(self.classes):
-                kept = set()
-            free = [(entry.record, group) for entry, group in pool if group not in kept]
-            for entry, _ in pool:
-                entry.record.split = "train"
-            labels = [record.label or 0 for record, _ in free]
-            present = {("train", entry.record.label or 0) for entry, group in pool if group in kept}
-            parts = stratified_split(labels, [group for _, group in free], shares, seed, present)
-            for (record, _), part in zip(free, parts, strict=True):
-                record.split = part
-        if reused := sum(entry.facts.fingerprint in learned for entry in self.part("val")):
+            pool = [
+                (e, group) for e, group in zip(self.entries, self.groups(), strict=True) if e.record.split != "test"
+            ]
+            _assign(pool, shares, seed, earlier)
+            if earlier and 0 in self.counts("train") + self.counts("val"):
+                _assign(pool, shares, seed, {})
+        if reused := sum(earlier.get(entry.facts.fingerprint) == "train" for entry in self.part("val")):
             self.warnings.append(f"the starting weights were trained on {reused} validation exams, which flatters them")
 
     def _sharing(self, key: Callable[[Entry], str | None]) -> list[list[Record]]:
@@ -160,6 +152,21 @@ class Cohort:
         if max(ids.values(), default=0) <= max(2, len(self.entries) // 4):
             return ""
         return " (many exams share one DICOM PatientID: if it is a placeholder, add a patient_id column)"
+
+
+def _assign(
+    pool: Sequence[tuple[Entry, int]], shares: Mapping[str, float], seed: int, earlier: Mapping[str, str]
+) -> None:
+    """Split the (entry, group) pairs. A group with a known exam stays where that was, in training before all else."""
+    known = [
+        (earlier[e.facts.fingerprint], group) for e, group in pool if shares.get(earlier.get(e.facts.fingerprint, ""))
+    ]
+    pinned = {group: split for split, group in sorted(known, key=lambda pair: -SPLITS.index(pair[0]))}
+    present = {(pinned[group], entry.record.label or 0) for entry, group in pool if group in pinned}
+    free = [(entry.record.label or 0, group) for entry, group in pool if group not in pinned]
+    parts = iter(stratified_split([label for label, _ in free], [group for _, group in free], shares, seed, present))
+    for entry, group in pool:
+        entry.record.split = pinned.get(group) or next(parts)
 
 
 def fit_for_training(cohort: Cohort) -> Cohort:

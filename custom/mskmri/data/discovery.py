@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mskmri.console import log, some
 from mskmri.data import dicom, formats
 from mskmri.data.exam import walk
 from mskmri.data.geometry import PLANES
 from mskmri.data.records import Record
 from mskmri.errors import UserError
-from mskmri.files import OUTPUT_MARKER
+
+# Exams that cannot be read get a row that says so, where other files are passed over.
+_UNREAD_SUFFIXES = (
+    ".mha",
+    ".mhd",
+    ".img",
+    ".mgz",
+    ".par",
+    ".npz",
+    ".h5",
+    ".mat",
+    ".tar",
+    ".tar.gz",
+    ".tgz",
+    ".7z",
+    ".rar",
+)
+_MASK = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentations?|labels(tr|ts))(?![a-z])")
 
 
 @dataclass
@@ -20,7 +39,8 @@ class _Folder:
     path: Path
     volumes: list[Path] = field(default_factory=list)
     dicoms: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # study -> file names
-    has_images: bool = False
+    images: list[Path] = field(default_factory=list)
+    unread: list[Path] = field(default_factory=list)
     children: list[_Folder] = field(default_factory=list)
     # Of the whole subtree: one instance of each study, which shows when two folders are copies.
     studies: dict[str, str] = field(default_factory=dict)
@@ -35,7 +55,7 @@ def _survey(root: Path, plane: str | None) -> _Folder:
     folders: dict[Path, _Folder] = {}
     for path, names in walk(root):
         other_plane = plane and path.name in PLANES and path.name != plane and (path.parent / plane).is_dir()
-        if path != root and (path.parent not in folders or other_plane or (path / OUTPUT_MARKER).exists()):
+        if path != root and (path.parent not in folders or other_plane):
             continue
         folder = folders[path] = _Folder(path)
         if path != root:
@@ -44,12 +64,14 @@ def _survey(root: Path, plane: str | None) -> _Folder:
             if formats.reader_for(file) or file.suffix.lower() == ".zip":
                 folder.volumes.append(file)
             elif file.suffix.lower() in formats.IMAGE_SUFFIXES:
-                folder.has_images = True
+                folder.images.append(file)
             elif file.is_file() and dicom.looks_like_dicom(file):
                 study, instance = dicom.identify(file) or ("", "")
                 folder.dicoms[study].append(file.name)
                 if study:
                     folder.studies[study] = min(instance, folder.studies.get(study, instance))
+            elif file.name.lower().endswith(_UNREAD_SUFFIXES):
+                folder.unread.append(file)
     for folder in reversed(folders.values()):
         folder.has_volumes = bool(folder.volumes) or any(child.has_volumes for child in folder.children)
         for child in folder.children:
@@ -76,8 +98,11 @@ def _exams(folder: _Folder, done: frozenset[str], depth: int) -> Iterator[tuple[
         for i, study in enumerate(here, 1)
     ]
     below = [exam for child in folder.children for exam in _exams(child, done | set(here), depth + 1)]
+    if folder.volumes or not (below or folder.studies or folder.images):
+        stacks = [file for file in folder.images if file.suffix.lower().startswith(".tif")]
+        found += [(file, "", None) for file in folder.unread + stacks]
     is_empty = not (found or below or folder.studies)
-    if is_empty and (folder.has_images or folder.dicoms or depth == 1):  # an empty folder is reported, not skipped
+    if is_empty and (folder.images or folder.dicoms or depth == 1):  # an empty folder is reported, not skipped
         yield folder.path, "", None
     elif "" in folder.dicoms and not set(folder.dicoms) - {""}:
         yield from ((folder.path / name, "", None) for name in folder.dicoms[""])
@@ -94,6 +119,10 @@ def find_exams(path: Path, plane: str | None = None) -> list[Record]:
         Record((path.resolve().name if exam == path else exam.relative_to(path).as_posix()) + suffix, exam, files=files)
         for exam, suffix, files in _exams(_survey(path, plane), frozenset(), 0)
     ]
+    masks = [r.exam for r in records if formats.reader_for(r.image) and _MASK.search(r.exam)]
+    if 0 < len(masks) < len(records):
+        log.info(f"Note: passed over as masks, by their names: {some(masks)}. List them in a table if they are exams.")
+        records = [record for record in records if not (formats.reader_for(record.image) and _MASK.search(record.exam))]
     if not records:
         raise UserError(f"{path} holds no exams (DICOM, zip, NIfTI, NRRD, .npy, .pck or folders of slice images).")
     return sorted(records, key=lambda record: formats.natural_key(Path(record.exam)))

@@ -18,6 +18,7 @@ from mskmri.data import dicom, formats, geometry
 from mskmri.data.series import SeriesRules, choose_series
 from mskmri.data.volume import MAX_FILES, MAX_UNPACKED_BYTES, Volume
 from mskmri.errors import UserError
+from mskmri.files import OUTPUT_MARKER
 
 
 def read_exam(
@@ -85,14 +86,13 @@ def files_in(path: Path) -> list[Path]:
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder under `root` with its file names. Links are followed, but not back into an ancestor."""
+    """Each folder under `root` with its file names, less our own results. Links are followed, but not back into an ancestor."""
     for top, folders, names in os.walk(root, followlinks=True):
         here = Path(top)
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not is_clutter(name) and not here.resolve().is_relative_to((here / name).resolve())
-        )
+        inner = [
+            name for name in sorted(folders) if not is_clutter(name) and not (here / name / OUTPUT_MARKER).exists()
+        ]
+        folders[:] = [name for name in inner if not here.resolve().is_relative_to((here / name).resolve())]
         yield here, sorted(name for name in names if not is_clutter(name))
 
 
@@ -136,10 +136,12 @@ def _read(
     if volumes:
         return volumes[0][0](volumes[0][1])
     if len(images) == 1:
-        raise UserError("it is a single image. Give the folder with all slices of the exam")
+        raise UserError("it is a single image file. Give the folder with all slices of the exam")
     if images:
         return formats.read_slice_images(images)
-    raise UserError("it holds no DICOM, NIfTI, NRRD, .npy, .pck or slice images. Check the path")
+    raise UserError(
+        "it holds no DICOM, NIfTI, NRRD, .npy, .pck or slice images. Check the path, or convert it to one of these"
+    )
 
 
 def _checked(volume: Volume) -> np.ndarray:

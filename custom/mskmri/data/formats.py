@@ -117,7 +117,11 @@ def read_pickle(path: Path) -> Volume:
 def _array_volume(array: np.ndarray) -> Volume:
     if array.ndim == 4 and array.shape[-1] == 3:
         array = grey(array)
-    if array.ndim == 3 and array.shape[0] == array.shape[1] >= 3 * array.shape[2]:
+    if array.ndim == 4 and len(array) == 1:  # a channel axis, as MONAI keeps it
+        array = array[0]
+    if array.ndim == 3 and (
+        array.shape[0] == array.shape[1] >= 3 * array.shape[2] or min(array.shape[:2]) >= max(96, 2 * array.shape[2])
+    ):
         raise UserError(
             f"its shape {array.shape} looks like (row, column, slice). Arrays are read as (slice, row, column): "
             "save numpy.moveaxis(array, -1, 0)"
@@ -154,7 +158,7 @@ def read_slice_images(paths: Sequence[Path]) -> Volume:
 
 
 def _check_numbering(paths: Sequence[Path]) -> None:
-    """Names that differ only in one number must count evenly, and nothing else may lie among them."""
+    """The first number in which the names differ must count evenly, and nothing else may lie among them."""
     keys = [natural_key(Path(path.stem)) for path in paths]
     patterns = [tuple(key[::2]) for key in keys]
     usual = max(set(patterns), key=patterns.count)
@@ -163,11 +167,11 @@ def _check_numbering(paths: Sequence[Path]) -> None:
     if strays := [path.name for path, pattern in zip(paths, patterns, strict=True) if pattern != usual]:
         raise UserError(f"{strays[0]} is not numbered like the other slices. Keep only the slices in this folder")
     counters = [column for column in zip(*(key[1::2] for key in keys), strict=True) if len(set(column)) > 1]
-    if len(counters) == 1 and (steps := np.diff(counters[0])).min() != steps.max():
+    if counters and not (steps := np.diff(counters[0])).min() == steps.max() > 0:
         at = int(steps.argmax() if steps.min() else steps.argmin())
         raise UserError(
-            f"a slice is missing or repeated between {paths[at].name} and {paths[at + 1].name}. "
-            "Export the series again, or renumber it if it is complete"
+            f"a slice is missing, or the numbers do not give one order, between {paths[at].name} and "
+            f"{paths[at + 1].name}. Keep one whole series in the folder, numbered 1, 2, 3"
         )
 
 

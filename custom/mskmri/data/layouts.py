@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -194,7 +195,13 @@ def _class_folders(root: Path, parse: Labels, plane: str) -> Listing:
                 f"the folder {folder.name} is not a class; move it, or give --classes or --label_map"
             )
             continue
-        for record in find_exams(folder, plane) if any(folder.iterdir()) else []:
+        records = find_exams(folder, plane) if any(folder.iterdir()) else []
+        owners = Counter(
+            record.image.parent for record in records if record.image.is_file() and record.image.parent != folder
+        )
+        for record in records:
+            if len(owners) > 1 and owners[record.image.parent] > 1:  # several volumes in one of several folders
+                record.patient = record.image.parent.relative_to(folder).as_posix()
             prefix = folder.parent if record.image == folder else folder
             record.exam = (prefix.relative_to(root) / record.exam).as_posix()
             record.label, record.split = label, split

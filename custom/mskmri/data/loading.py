@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,11 +27,12 @@ def exam_loader(
 
     Args:
         device: where the network runs. Workers feed a GPU; on a CPU they would only take cores from the network.
+            Embeddings get none either: one that is missing is computed again, which a worker cannot do on a GPU.
         num_workers: overrides that choice.
     """
     on_gpu = torch.device(device).type == "cuda"
     if num_workers is None:
-        num_workers = spare_workers(len(dataset)) if on_gpu else 0
+        num_workers = spare_workers(len(dataset)) if on_gpu and not getattr(dataset, "embeddings", None) else 0
     batching: dict[str, Any] = {"batch_size": None} if batches is None else {"batch_sampler": batches}
     return DataLoader(
         dataset,
@@ -45,5 +47,6 @@ def exam_loader(
 
 def spare_workers(exams: int) -> int:
     """As many processes as there are cores, if there are enough exams to repay starting them."""
-    workers = min(_MAX_WORKERS, torch.get_num_threads(), exams // 16)
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # torchrun leaves each process one thread
+    workers = min(_MAX_WORKERS, (os.cpu_count() or 1) // sharing if sharing else torch.get_num_threads(), exams // 16)
     return workers if workers > 1 else 0

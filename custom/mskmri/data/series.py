@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from mskmri.data import geometry
 from mskmri.data.dicom import Stack
+from mskmri.data.records import canonical
 from mskmri.errors import UserError
 
 CONTRASTS = ("t2_fs", "pd_fs", "stir", "t2", "pd", "t1", "t1_fs", "flair", "gradient_echo")
@@ -18,7 +19,7 @@ _BODY_PARTS = {
     "prostate",
 }  # fmt: skip
 _LOCALISER_WORDS = {"loc", "localizer", "localiser", "scout", "survey", "scanogram", "calibration", "plane", "aascout"}
-_FAT_SUPPRESSION_WORDS = {"fs", "sfs", "fat", "fatsat", "spair", "spir", "pdfs", "t2fs", "t1fs", "water", "chess"}
+_FAT_SUPPRESSION_WORDS = {"fs", "sfs", "fat", "fatsat", "spair", "spir", "water", "chess"}
 _PLANE_WORDS = {
     "sagittal": {"sag", "sagittal", "sagital", "parasag", "parasagittal"},
     "coronal": {"cor", "coro", "coronal", "paracor", "paracoronal"},
@@ -64,7 +65,10 @@ def _words(*texts: object) -> set[str]:
 
 def contrast_of(stack: Stack) -> str | None:
     """One of `CONTRASTS`, from the timings or else the description."""
-    frame, words = stack.first, _words(stack.description)
+    description = re.sub(
+        r"\b(non?|w/?o|without)[ _-]?(fs|fat[ _-]?sat\w*)\b", "", stack.description.lower().replace("_", " ")
+    )
+    frame, words = stack.first, _words(re.sub(r"(t1|t2|pd)w?", r" \1 ", description))
     echo, repetition = frame.echo_time, frame.number("RepetitionTime")
     inversion = frame.number("InversionTime", "InversionTimes")
     options = _words(*frame.words("ScanOptions"), frame.get("SpectrallySelectedSuppression"), *frame.image_type[2:])
@@ -80,7 +84,7 @@ def contrast_of(stack: Stack) -> str | None:
         return "gradient_echo"
     if echo and repetition:
         return ("t1" if repetition < 900 else "t2" if echo >= 55 else "pd") + suffix
-    named = [kind for kind in ("t1", "t2", "pd") if words & {kind, f"{kind}w", f"{kind}fs"}]
+    named = [kind for kind in ("t1", "t2", "pd") if kind in words]
     return named[0] + suffix if len(named) == 1 else None
 
 
@@ -90,7 +94,8 @@ def _kind(stack: Stack) -> str | None:
         return "localiser"
     if "DERIVED" in image_type and "WATER" not in image_type:  # a Dixon water image is the diagnostic one
         return "derived"
-    return "derived" if image_type & {"P", "PHASE", "PHASE MAP"} else None
+    is_fat_image = "FAT" in image_type or _words(stack.description) >= {"fat", "only"}
+    return "derived" if is_fat_image or image_type & {"P", "PHASE", "PHASE MAP"} else None
 
 
 def _only_match(words: set[str], vocabulary: dict[str, set[str]]) -> str | None:
@@ -124,7 +129,7 @@ def _plane(stack: Stack, study: Sequence[Stack], rules: SeriesRules) -> str:
 
 
 def _named(stacks: Sequence[Stack], name: str) -> list[Stack]:
-    name = name.strip().lower()
+    name = canonical(name)
     exact = [
         stack
         for stack in stacks
@@ -178,6 +183,8 @@ def choose_series(study: Sequence[Stack], plane: str | None, rules: SeriesRules,
     unsure = [c.stack for c in choices if plane and not name and geometry.unconfirmed(plane) in c.notes]
     if unsure and len(stacks) > 1:
         raise refusal("neither the side nor a description tells coronal from sagittal", unsure, how_to_name)
+    if not name and {_stated_side([choice.stack]) for choice in choices} >= {"L", "R"}:
+        raise refusal("it has series of both the left and the right side", [c.stack for c in choices], how_to_name)
     best = [choice for choice in choices if rank(choice) == min(map(rank, choices))]
     if len(best) > 1:
         raise refusal(f"{len(best)} series fit equally well", [choice.stack for choice in best], how_to_name)

@@ -23,6 +23,19 @@ from mskmri.files import read_json
 COLUMNS = ("image", "label", "patient_id", "split", "series")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json")
 MISSING = "no such file or folder"
+_DELIMITERS = ",;\t|"
+_PATIENT_COLUMNS = (
+    "patient",
+    "patientnumber",
+    "patientno",
+    "patid",
+    "pid",
+    "subjectid",
+    "subject",
+    "participantid",
+    "mrn",
+)
+_SPLIT_COLUMNS = ("set", "subset", "partition", "dataset")
 _SURPLUS = "\0"  # key of a row's cells beyond the header
 _NOT_AVAILABLE = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-", "?"}
 
@@ -51,7 +64,7 @@ def grids(path: Path) -> Iterator[list[list[str]]]:
     """Each way to read the file as rows of cells: a workbook's sheets, or the text under each usual delimiter."""
     if path.suffix.lower() != ".xlsx":
         text = text_of(path)
-        for delimiter in ",;\t|":
+        for delimiter in _DELIMITERS:
             lines = io.StringIO(text, newline=None)
             yield [_clean(row) for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
         return
@@ -95,6 +108,12 @@ def read_rows(path: Path, required: Sequence[Sequence[str]]) -> Rows:
     header = [column_key(name) for name in grid[line]]
     if repeated := {key for key in header if header.count(key) > 1} & set().union(map(column_key, COLUMNS), *wanted):
         raise UserError(f"{path} has the column {min(repeated)} twice. Remove or rename one.")
+    for number, row in enumerate(grid if path.suffix.lower() != ".xlsx" else (), 1):
+        swallowed = (rest for cell in row for rest in cell.splitlines()[1:])
+        if any(rest.count(mark) == len(header) - 1 > 0 for rest in swallowed for mark in _DELIMITERS):
+            raise UserError(
+                f"{path}, row {number}: a quotation mark is not closed, and takes in later rows. Remove it."
+            )
     return [
         (number, dict(zip(header, row + [""] * len(header), strict=False)) | {_SURPLUS: "".join(row[len(header) :])})
         for number, row in enumerate(grid[line + 1 :], line + 2)
@@ -164,11 +183,16 @@ def read_table(
     if not rows:
         raise UserError(f"{path} lists no exams.")
     present = set().union(*(cells for _, cells in rows))
-    if strict and (absent := [name for name in columns.values() if column_key(name) not in present]):
+    if absent := [
+        name for key, name in columns.items() if column_key(name) not in present and (strict or key != "label")
+    ]:
         raise UserError(f"{path} has no column {', '.join(absent)}, which --columns names.")
     keys = {column: column_key(name) for column, name in names.items()}
     if keys["patient_id"] not in present:  # passing over one of these would split a patient without a word
-        keys["patient_id"] = next((k for k in ("patient", "subjectid", "subject", "mrn") if k in present), "patientid")
+        keys["patient_id"] = next((k for k in _PATIENT_COLUMNS if k in present), "patientid")
+    if keys["split"] not in present:  # or test exams would be trained on
+        holding = (k for k in _SPLIT_COLUMNS if any(cells.get(k, "").lower().startswith("train") for _, cells in rows))
+        keys["split"] = next(holding, "split")
 
     locate = _Locator(path.parent)
     records, problems = [], []

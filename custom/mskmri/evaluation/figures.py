@@ -17,6 +17,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from mskmri.evaluation.metrics import BINS, Outcomes
+from mskmri.files import output_folder
 
 _STYLE: Any = {
     "font.size": 8,
@@ -60,7 +61,7 @@ def draw_all(
     folder: Path, outcomes: Outcomes, summary: Mapping[str, Any], training: Mapping[str, Any]
 ) -> dict[str, Path]:
     """The PNG files by title."""
-    folder.mkdir(exist_ok=True)
+    output_folder(folder)
     for outdated in ("roc", "precision_recall", "training_loss", "training_auc"):
         for suffix in (".png", ".pdf"):
             (folder / outdated).with_suffix(suffix).unlink(missing_ok=True)

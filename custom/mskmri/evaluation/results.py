@@ -75,6 +75,8 @@ class EvaluationWriter:
             engine.add_event_handler(Events.COMPLETED, self.write)
 
     def _keep(self, engine: Engine) -> None:
+        for name in () if self.predictions else ("metrics.json", "report.html"):
+            (self.folder / name).unlink(missing_ok=True)  # they would not match the predictions that are being written
         self.predictions += [replace(prediction, explanation=None) for prediction in engine.state.output]
 
     def write(self) -> None:

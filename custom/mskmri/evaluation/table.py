@@ -38,10 +38,7 @@ class PredictionWriter:
 
     def start(self, total: int) -> None:
         output_folder(self.path.parent)
-        for outdated in ("metrics.json", "report.html"):
-            self.path.with_name(outdated).unlink(missing_ok=True)
         self.refused, self.counts = [], Counter()
-        self._write("w", dict(zip(self.columns, self.columns, strict=True)))
         self._bar = progress(None, "Scoring", total=total)
 
     def _add_all(self, engine: Engine) -> None:
@@ -49,6 +46,8 @@ class PredictionWriter:
             self.add(prediction)
 
     def add(self, prediction: Prediction) -> None:
+        if not self.rows:  # an earlier table stays until there is a row to replace it with
+            self._write("w", dict(zip(self.columns, self.columns, strict=True)))
         record = prediction.record
         row = {"exam": record.exam, "status": "refused", "series": prediction.series, "message": prediction.message}
         row |= {"label": "" if record.label is None else self.classes[record.label], "heatmap": prediction.heatmap}

@@ -14,7 +14,7 @@ from mskmri.console import log
 from mskmri.evaluation import pages
 from mskmri.evaluation.predict import Prediction
 from mskmri.explain.grid import write_nifti
-from mskmri.files import digest, write_csv
+from mskmri.files import digest, output_folder, write_csv
 
 
 class HeatmapWriter:
@@ -31,6 +31,7 @@ class HeatmapWriter:
 
     def attach(self, engine: Engine) -> None:
         if distributed.rank() == 0:
+            engine.add_event_handler(Events.STARTED, lambda: output_folder(self.folder))
             engine.add_event_handler(Events.ITERATION_COMPLETED, self._add_all)
             engine.add_event_handler(Events.COMPLETED, self.finish)
 
@@ -45,6 +46,7 @@ class HeatmapWriter:
         record = prediction.record
         stem = f"heatmaps/{record.stem}-{digest(record.exam, record.series)[:8]}"
         prediction.heatmap = f"{stem}.nii.gz"
+        output_folder(self.folder / "heatmaps")
         write_nifti(self.folder / prediction.heatmap, explanation)
         grey, heat = (pages.tiled(pages.to_bytes(stack)) for stack in (explanation.slices, explanation.maps))
         pages.overlay(grey, heat).save(self.folder / f"{stem}.png", compress_level=1)

@@ -20,6 +20,16 @@ from mskmri.files import digest
 from mskmri.networks.classifier import ExamClassifier
 
 
+def frozen_digest(network: ExamClassifier) -> str:
+    """A hash of the frozen backbones, which neither a checkpoint nor an embedding holds."""
+    weights = hashlib.sha256()
+    for encoder in filter(lambda encoder: encoder.freeze, network.encoders()):
+        weights.update(repr(encoder).encode())
+        for tensor in encoder.state_dict().values():
+            weights.update(tensor.cpu().contiguous().numpy().tobytes())
+    return weights.hexdigest()
+
+
 class CachedExams(Dataset):
     """Items are {"image": (S, C, H, W), "lengths", "label", "index"}, read from disk each time.
 
@@ -42,12 +52,7 @@ class EmbeddingCache:
 
     def __init__(self, cohort: Cohort, network: ExamClassifier, device: torch.device | str) -> None:
         self.cohort, self.network, self.device = cohort, network, torch.device(device)
-        weights = hashlib.sha256()
-        for encoder in network.encoders():
-            weights.update(repr(encoder).encode())
-            for tensor in encoder.state_dict().values():
-                weights.update(tensor.cpu().contiguous().numpy().tobytes())
-        self.key = weights.hexdigest()
+        self.key = frozen_digest(network)
 
     def fill(self) -> None:
         entries = self.cohort.part("train") + self.cohort.part("val")
@@ -67,7 +72,7 @@ class EmbeddingCache:
         return stored.permute(0, 3, 1, 2)
 
     def _path(self, entry: Entry) -> Path:
-        return self.cohort.cache.folder / f"{digest(self.key, entry.name, entry.signature)}.npy"
+        return self.cohort.cache.folder / f"{digest(self.key, entry.name)}.npy"
 
 
 class EmbedExams:

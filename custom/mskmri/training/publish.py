@@ -79,9 +79,10 @@ class Publisher:
     @torch.no_grad()
     def _calibrate(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         network, device = self.network.eval(), self.network.calibration.scale.device
-        if network.flips:  # validation during training did not average over them
+        if network.flips or device.type == "cuda":  # validation had no flips, and on a GPU it had fewer bits
             exams = ((self.cohort.cache.pixels(e), torch.tensor([e.facts.lengths])) for e in self.cohort.part("val"))
-            scores = torch.cat([network.averaged_scores(x.transpose(0, 1).to(device).float(), n) for x, n in exams])
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                scores = torch.cat([network.averaged_scores(x.transpose(0, 1).to(device).float(), n) for x, n in exams])
         network.fit_combination(scores.cpu(), labels)
         logits = network.combine(scores.to(device)).cpu()
         calibration = fit_calibration(logits, labels)

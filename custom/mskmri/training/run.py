@@ -6,6 +6,7 @@ import math
 import time
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from mskmri.bundle import store
 from mskmri.console import log
 from mskmri.errors import UserError
 from mskmri.files import digest, replacing
+from mskmri.training.data import frozen_digest
 from mskmri.training.publish import Publisher
 from mskmri.training.step import PackedStep
 from mskmri.training.validation import ValidationAUC
@@ -61,11 +63,18 @@ class Run:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._finish_epoch)
         engine.add_event_handler(Events.COMPLETED, lambda: self._publish(self.publisher.target))
 
-    def _settings(self) -> dict[str, Any]:
-        """What a resumed run must share with its beginning."""
-        exams = [(e.facts.fingerprint, e.record.label, e.record.split) for e in self.publisher.cohort.entries]
+    @cached_property
+    def _settings(self) -> dict[str, str]:
+        """Hashes of what a resumed run must share with its beginning."""
+        publisher = self.publisher
         free = ("epochs", "stop_below", "operating_point", "operating_class", "target_sensitivity")
-        return {k: digest(v) for k, v in self.publisher.recipe.items() if k not in free} | {"dataset": digest(exams)}
+        settings = {key: value for key, value in publisher.recipe.items() if key not in free} | {
+            "dataset": [(e.facts.fingerprint, e.record.label, e.record.split) for e in publisher.cohort.entries],
+            "batch_size": publisher.declared["settings"]["batch_size"],
+            "pretrained": frozen_digest(self.network),
+            "start_from": publisher.earlier and publisher.earlier.identity,
+        }
+        return {key: digest(value) for key, value in settings.items()}
 
     def _start(self, engine: SupervisedTrainer) -> None:
         engine.state.run, runs = self, self.publisher.target / "runs"
@@ -83,7 +92,7 @@ class Run:
 
     def _load(self, engine: SupervisedTrainer, path: Path) -> None:
         state = distributed.on_first_process(lambda: _read(path))
-        settings = self._settings()
+        settings = self._settings
         if changed := [key for key in settings.keys() & state["settings"] if settings[key] != state["settings"][key]]:
             raise UserError(
                 f"the run in {path.parent} differs from this one in: {', '.join(sorted(changed))}. "
@@ -140,7 +149,7 @@ class Run:
         state = {
             "history": self.history,
             "best_epoch": self.best_epoch,
-            "settings": self._settings(),
+            "settings": self._settings,
             "weights": weights,
         }
         state |= {"optimizer": engine.optimizer.state_dict()["state"], "scaler": self.step.scaler.state_dict()}
