@@ -85,6 +85,7 @@ def test_each_study_gets_a_report_or_its_reason(knee, tmp_path, capsys):
     assert [path.name.partition("-")[0] for path in reports] == ["anonymous", "zipped_zip"]
     assert pydicom.dcmread(reports[0]).PatientID == ""
     assert_valid(reports[0])
+    assert deploy(knee, studies, tmp_path / "out", "--series", "absent") == 1 and not list(tmp_path.glob("out/*.dcm"))
 
 
 def test_real_series_get_valid_reports(knee, tmp_path):

@@ -85,6 +85,10 @@ def test_the_whole_loop_from_a_bundle_with_no_weights(shoulder, tmp_path):
         client.label("0000", {"label": 1}, 400)  # torn, or partial?
         for i in range(12):
             client.label(f"{i:04d}", {"label": ["intact", "Torn"][i % 2]})
+        client.label("0000", {"label": "torn", "patient_id": "p0", "series": "1"})
+        client.label("0000", {"label": "intact"})
+        assert client("GET", "/datastore/label/info?label=0000&tag=final")["series"] == "1"
+        client("POST", "/train/absent", 400)
         client("POST", "/train/knee", json={"max_epochs": 2})
         task = client.training_reaches(lambda task: task["status"] in ("DONE", "ERROR"))
         assert task["status"] == "DONE", task["details"]
@@ -113,6 +117,7 @@ def test_the_whole_loop_from_a_bundle_with_no_weights(shoulder, tmp_path):
         scores = client("POST", "/scoring/uncertainty?run_sync=true", json={})
         entropies = -(expected * np.log2(expected)).sum(axis=1)
         assert scores == pytest.approx({f"{i:04d}": entropies[i] for i in range(12, 18)}, abs=1e-4)
+        assert len(client("POST", "/batch/infer/knee?run_sync=true&images=labeled", json={})) == 12
         handed_out = [client("POST", "/activelearning/uncertainty", json={})["id"] for _ in range(2)]
         assert handed_out == sorted(scores, key=scores.get, reverse=True)[:2]
         version = client("POST", "/train/knee?run_sync=true", json={"max_epochs": 1})["version"]

@@ -9,6 +9,7 @@ from mskmri.bundle.workflows import find_bundle
 from mskmri.cli import main
 from mskmri.compare import runner
 from mskmri.compare.rows import SETS, parse_rows
+from mskmri.data.phantoms import write_phantoms
 from tests.helpers import infer, probabilities, read_rows, write_arrays
 
 SMALL = ["--backbone", "test_resnet", "--pretrained", "false", "--image_size", "32", "--epochs", "1"]
@@ -66,3 +67,13 @@ def test_published_figures_stand_beside_ours_on_mrnet(tmp_path):
         (tmp_path / f"data/{split}-acl.csv").write_text("".join(f"{i:04d},{i % 2}\n" for i in range(count)))
     assert compare(tmp_path / "data", tmp_path / "out", "--rows", "default") == 0
     assert "| default (published) | 0.9299 | 0.8583 |" in (tmp_path / "out/comparison.md").read_text()
+
+
+def test_a_rows_series_is_its_own_in_training_scoring_and_later_use(tmp_path):
+    data = write_phantoms(tmp_path / "data", "knee", [4, 4], size=32)
+    assert compare(data, tmp_path / "out", "--rows", "series=2", "default") == 0
+    for row, series in (("series=2", "2: SAG T1"), ("default", "3: SAG T2")):
+        bundle = tmp_path / "out/runs" / row / "split"
+        rows = read_rows(bundle / "eval/predictions.csv") + infer(bundle, data / "exams/0000", tmp_path / "later")
+        assert {(line["series"], line["message"]) for line in rows} == {(series, "")}
+    assert compare(data, tmp_path / "out", "--rows", "default", "labels=other.csv") == 1

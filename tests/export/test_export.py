@@ -53,7 +53,9 @@ def contents(source):
 
 def test_the_archive_holds_no_patient_exam_or_path(own_knee, binary_data):
     config = own_knee / "configs/train.json"
-    config.write_text(config.read_text().replace('"dataset_dir": null', f'"dataset_dir": "{binary_data}"'))
+    config.write_text(
+        config.read_text().replace('"dataset_dir": null', f'"dataset_dir": "{binary_data}", "mine": ["{binary_data}"]')
+    )
     assert main(["export", str(own_knee)]) == 0
     private = [str(binary_data.parent), str(ROOT), sys.prefix, r"p0-\d", r"00\d\d\.npy"]
     for name, content in contents(own_knee / "export/knee_acl_tslice.zip"):

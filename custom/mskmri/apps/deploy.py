@@ -16,7 +16,8 @@ from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
 
 from mskmri.apps.dicom_results import Sources, heatmap_series, structured_report
 from mskmri.apps.serving import Served
-from mskmri.data.exam import opened
+from mskmri.data.dicom import identify
+from mskmri.data.exam import files_in, opened
 from mskmri.data.layouts import list_unlabelled
 from mskmri.data.prepared import PreparedExam, Refusal, prepare
 from mskmri.data.records import Record
@@ -36,17 +37,17 @@ class StudyReader(Operator):
         spec.output("study")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        record = next(self.records)
+        record, sources, study = next(self.records), None, None
         try:
             with opened(record.image) as path:  # a zip's headers are needed for the report, after its pixels
+                study = next(filter(None, map(identify, record.files or files_in(path))), [None])[0]
                 exam = prepare(self.served.preprocessing, replace(record, image=path))
                 exam.record = record
-                study = exam, Sources(exam.info) if isinstance(exam, PreparedExam) else None
-        except (
-            Exception
-        ) as error:  # zipfile and pydicom each have their own kinds, and one study must not stop the rest
-            study = Refusal(record, str(error)), None
-        op_output.emit(study, "study")
+                sources = Sources(exam.info) if isinstance(exam, PreparedExam) else None
+        except Exception as error:  # zipfile and pydicom have their own kinds, and one study must not stop the rest
+            exam = Refusal(record, str(error))
+        stem = f"{record.stem}-{digest(record.exam, study, self.served.model.description['name'])[:8]}"
+        op_output.emit((exam, sources, stem), "study")
 
 
 class Classifier(Operator):
@@ -59,12 +60,12 @@ class Classifier(Operator):
         spec.output("result")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        exam, sources = op_input.receive("study")
+        exam, sources, stem = op_input.receive("study")
         try:
             prediction = self.predict(exam)
         except UserError as error:
             prediction = Prediction(exam.record, notes=[str(error)])
-        op_output.emit((prediction, sources), "result")
+        op_output.emit((prediction, sources, stem), "result")
 
 
 class ReportWriter(Operator):
@@ -76,26 +77,24 @@ class ReportWriter(Operator):
         spec.input("result")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        prediction, sources = op_input.receive("result")
+        prediction, sources, stem = op_input.receive("result")
+        folder = self.table.path.parent
+        for outdated in (*folder.glob(f"{stem}-heatmap/*.dcm"), folder / f"{stem}-report.dcm"):
+            outdated.unlink(missing_ok=True)  # this study's results from an earlier run
         if prediction.probabilities is not None:
             try:
-                self._write(prediction, sources)
+                self._write(prediction, sources, folder, stem)
             except (ValueError, OSError) as error:
                 prediction = Prediction(prediction.record, notes=[f"its report cannot be written ({error})."])
         self.table.add(prediction)
 
-    def _write(self, prediction: Prediction, sources: Sources) -> None:
-        folder = self.table.path.parent
-        record, name = prediction.record, self.model.description["name"]
-        stem = f"{record.stem}-{digest(record.exam, sources.study, name)[:8]}"
+    def _write(self, prediction: Prediction, sources: Sources, folder: Path, stem: str) -> None:
         files = {}
         if prediction.explanation:
             prediction.heatmap = f"{stem}-heatmap"
             images = heatmap_series(prediction.explanation, sources)
             files = {f"{prediction.heatmap}/{image.InstanceNumber:04d}.dcm": image for image in images}
         files[f"{stem}-report.dcm"] = structured_report(prediction, self.model, sources)
-        for outdated in folder.glob(f"{stem}-heatmap/*.dcm"):
-            outdated.unlink()
         for name, dataset in files.items():
             with replacing(folder / name, durable=False) as scratch:
                 dataset.save_as(scratch, enforce_file_format=True)

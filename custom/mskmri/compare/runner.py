@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -52,10 +53,13 @@ def compare(
     if (folds is not None and folds < 2) or (ensemble and not folds):
         raise UserError("--folds needs 2 or more, and --ensemble needs --folds.")
     overrides = dict(overrides or {})
+    if shared := sorted({key for row in rows for key in row.settings} & {*_READING, "classes", "task"} - {"series"}):
+        raise UserError(
+            f"all rows have the same exams, labels and splits, so give --{shared[0]} once, outside the rows."
+        )
+    first = {key: value for key, value in rows[0].settings.items() if key != "series"}
     output_folder(output_dir)
-    parser = open_workflow(
-        bundle, "train", rows[0].overlays, dataset_dir=dataset_dir, **(overrides | rows[0].settings)
-    ).parser
+    parser = open_workflow(bundle, "train", rows[0].overlays, dataset_dir=dataset_dir, **(overrides | first)).parser
     parser.get_parsed_content("listing").checked()
     cohort = fit_for_training(parser.get_parsed_content("audit"))
     splits = _folds(cohort, folds, parser.get_parsed_content("seed")) if folds else [_given(cohort, split)]
@@ -92,7 +96,7 @@ def compare(
                 save_ensemble(output_dir / "ensembles" / row.folder, folders)
         except Exception as error:  # whatever stops one row must not stop the rest
             result.error = str(user_error_behind(error) or f"{type(error).__name__}: {error}")
-            log.info(f"{row.name} failed: {result.error}")
+            log.info(f"{row.name} failed: {shorten(result.error, 200)}")
         results.append(result)
         text = write_tables(output_dir, results, scheme)
         gc.collect()
@@ -148,7 +152,7 @@ def _folds(cohort: Cohort, count: int, seed: int) -> list[Split]:
     return splits
 
 
-def _datalist(split: Split, classes: Sequence[str], plane: str) -> dict[str, list[dict[str, Any]]]:
+def _datalist(split: Split, classes: Sequence[str], plane: str, series: str | None) -> dict[str, list[dict[str, Any]]]:
     def item(entry: Entry) -> dict[str, Any]:
         record, image = entry.record, entry.record.image.absolute()
         if record.files:
@@ -159,7 +163,7 @@ def _datalist(split: Split, classes: Sequence[str], plane: str) -> dict[str, lis
             "image": str(image),
             "label": classes[record.label or 0],
             "patient_id": record.patient,
-            "series": record.series,
+            "series": series or record.series,
         }
 
     return {name: [item(entry) for entry in entries] for name, entries in split.items()}
@@ -169,7 +173,7 @@ def _run(
     bundle: Path, row: Row, folder: Path, split: Split, classes: Sequence[str], settings: Mapping[str, Any]
 ) -> dict:
     config = ConfigParser.load_config_files([bundle / "configs/train.json", *row.overlays]) | settings
-    datalist = _datalist(split, classes, config["plane"])
+    datalist = _datalist(split, classes, config["plane"], row.settings.get("series"))
     training = {name: datalist[name] for name in ("train", "val")}
     trained_key = digest(__version__, config, training, [e.facts.fingerprint for name in training for e in split[name]])
     scored_key = digest(trained_key, datalist["test"], [entry.facts.fingerprint for entry in split["test"]])

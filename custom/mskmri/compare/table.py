@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,7 @@ def write_tables(folder: Path, results: Sequence[Result], scheme: str) -> str:
 
     header = ["System", *metrics.values(), "AUC difference", "p", "Parameters", "GFLOPs per exam", "Seconds per epoch"]
     rows = [cells for result, line in zip(results, lines, strict=True) for cells in _cells(result, line, list(metrics))]
-    notes = [f"{result.row.name} failed: {' '.join(result.error.split())}" for result in results if result.error]
+    notes = [f"{result.row.name} failed: {shorten(result.error, 200)}" for result in results if result.error]
     figure = None
     if done:
         size = f"{reference.summary['n_exams']} exams of {reference.summary['n_patients']} patients"

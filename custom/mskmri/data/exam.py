@@ -86,7 +86,7 @@ def files_in(path: Path) -> list[Path]:
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder under `root` with its file names, less our own results. Links are followed, but not back into an ancestor."""
+    """Each folder under `root` but our own results, with its file names. Links are followed, unless they loop."""
     for top, folders, names in os.walk(root, followlinks=True):
         here = Path(top)
         inner = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import shutil
 import tempfile
@@ -28,7 +27,7 @@ from mskmri.files import read_json, shipped, write_json
 INT8 = "model.int8.onnx"
 _WORKFLOWS = ("train.json", "evaluate.json", "inference.json")
 _PRIVATE = (*PATH_SETTINGS, "pretrained")
-_LOCAL_PATH = re.compile(r"""["'](?:/|~|[A-Za-z]:\\)""")
+_LOCAL_PATH = re.compile(r"""(?:^|(?<!\+ )["'])(?:/\w|~/|[A-Za-z]:\\)""")
 
 
 def export_bundle(
@@ -41,7 +40,7 @@ def export_bundle(
 ) -> None:
     """Write `models/model.ts`, `models/model.onnx` and `export/`. Nothing is written unless every check passes."""
     model = Model.in_bundle(bundle).require_trained()
-    model.description["recipe"] = {k: v for k, v in model.recipe.items() if not _LOCAL_PATH.search(json.dumps(v))}
+    model.description["recipe"] = {key: value for key, value in model.recipe.items() if _without_paths(value) == value}
     if int8:
         from mskmri.export import int8 as quantisation
 
@@ -114,10 +113,18 @@ def _copy_without_private_parts(model: Model, bundle: Path, copy: Path) -> None:
             read_json(shipped("bundles") / BUNDLES["knee"] / "configs" / name),
         )
         config |= {key: untouched[key] for key in _PRIVATE if key in untouched and isinstance(config.get(key), str)}
-        write_json(copy / "configs" / name, config)
+        write_json(copy / "configs" / name, _without_paths(config))
     for name in ("configs/metadata.json", "configs/logging.conf", "LICENSE", "models/model.pt"):
         if (bundle / name).exists():
             shutil.copyfile(bundle / name, copy / name)
+
+
+def _without_paths(config: Any) -> Any:
+    if isinstance(config, dict):
+        return {key: _without_paths(value) for key, value in config.items()}
+    if isinstance(config, list):
+        return [_without_paths(item) for item in config]
+    return None if isinstance(config, str) and _LOCAL_PATH.search(config) else config
 
 
 def _write_graphs(files: list[Path], network: Any, model: Model, configs: Path) -> None:

@@ -46,7 +46,7 @@ def _find(file: str | os.PathLike, bundle: str | os.PathLike | None) -> Path:
     if (path := next((place for place in places if place.is_file()), None)) is None:
         raise UserError(f"{file}: no such file. `mskmri export` writes it, and it must be run again after training.")
     if path.suffix not in (".ts", ".onnx"):
-        raise UserError(f"{file} is not an exported .ts or .onnx file. Leave out --model to use the bundle's weights.")
+        raise UserError(f"{file} is not an exported .ts or .onnx file. Give one, or use a bundle's folder, unzipped.")
     return path
 
 

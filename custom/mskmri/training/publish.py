@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -101,6 +103,7 @@ class Publisher:
         return {
             "classes": cohort.classes,
             **without_downloads(dict(self.declared)),
+            "preprocessing": self._preprocessing(),
             "recipe": {key: value for key, value in self.recipe.items() if value != normalised(shipped.get(key))},
             "profile": profile_of([entry.facts for entry in cohort.part("train")], earlier.get("profile")),
             "training": {
@@ -112,6 +115,15 @@ class Publisher:
             "validation": validation_summary(logits, labels),
             "seen": seen,
         }
+
+    def _preprocessing(self) -> dict[str, Any]:
+        """A model that was trained on named series prefers their contrasts, because a name need not hold elsewhere."""
+        preprocessing, exams = copy.deepcopy(self.declared["preprocessing"]), self.cohort.part("train")
+        rules = preprocessing.get("transforms", [{}])[0].get("rules")
+        if rules and all(entry.record.series for entry in exams):
+            used = Counter(entry.facts.contrast for entry in exams if entry.facts.contrast)
+            rules["contrasts"] = list(dict.fromkeys([*dict(used.most_common()), *rules.get("contrasts", [])]))
+        return preprocessing
 
     def _dataset(self) -> dict[str, Any]:
         source = Path(self.cohort.listing.source or "").resolve()

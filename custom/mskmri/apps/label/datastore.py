@@ -41,7 +41,7 @@ _MAX_LABEL_BYTES = 2**20
 def _tag(tag: Any) -> str:
     if not re.fullmatch(r"\w[\w-]*", name := str(getattr(tag, "value", tag))):
         raise UserError(f"the tag {name!r} is not a plain word.")
-    return name
+    return name.lower()
 
 
 class ExamDatastore(Datastore):
@@ -148,12 +148,9 @@ class ExamDatastore(Datastore):
             content = None
             with suppress(ValueError):
                 content = read_json(file) if file.stat().st_size < _MAX_LABEL_BYTES else None
-            given = (
-                {key: content[key] for key in ("patient_id", "series") if key in content}
-                if isinstance(content, dict)
-                else {}
-            )
-            info |= given | {"class": self._class_in(content)}
+            given = self.get_label_info(id, FINAL) | label_info | (content if isinstance(content, dict) else {})
+            info |= {key: given[key] for key in ("patient_id", "series") if key in given}  # a correction keeps them
+            info["class"] = self._class_in(content)
         with replacing(self._path(tag, id, info["suffix"])) as scratch:
             shutil.copyfile(file, scratch)
         write_json(self._path(f"{tag}.info", id), info)

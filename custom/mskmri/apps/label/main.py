@@ -11,7 +11,7 @@ from mskmri import __version__
 from mskmri.apps.label.datastore import ExamDatastore
 from mskmri.apps.label.sources import DicomWebSource, FolderSource
 from mskmri.apps.label.tasks import Classify, Heatmap, LiveBundle, MostUncertain, RandomExam, Train, Uncertainty
-from mskmri.errors import UserError
+from mskmri.errors import UserError, install_excepthook
 
 
 class ExamLabelApp(MONAILabelApp):
@@ -47,6 +47,18 @@ class ExamLabelApp(MONAILabelApp):
 
     def init_strategies(self) -> dict[str, Any]:
         return {"uncertainty": MostUncertain(Uncertainty(self.bundles)), "random": RandomExam()}
+
+    def bundle_path(self, model: str | None) -> None:
+        """MONAI Label asks this before it starts any job, which is the moment to refuse a wrong name."""
+        if model and model not in self._infers:
+            raise UserError(f"there is no model called {model}. The models are {', '.join(self.bundles)}.")
+
+    def train(self, request: dict[str, Any]) -> dict[str, Any]:
+        install_excepthook()  # a job's status shows only its last lines
+        return super().train(request)
+
+    def batch_infer(self, request: dict[str, Any], datastore: Any = None) -> Any:
+        return super().batch_infer(request | {"multi_gpu": False, "max_workers": 1}, datastore)  # it assumes GPUs
 
     def infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
         """Tasks read the exam itself, where MONAI Label would hand them the copy that viewers download."""

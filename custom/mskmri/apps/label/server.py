@@ -52,10 +52,19 @@ def serve(
     app_instance()  # a bad bundle or dataset is reported here, before the server runs
     app.add_exception_handler(MONAILabelException, lambda _, error: JSONResponse({"detail": error.msg}, 400))
 
+    app.add_exception_handler(
+        json.JSONDecodeError, lambda _, error: JSONResponse({"detail": f"Bad JSON: {error}"}, 400)
+    )
+
     @app.middleware("http")
     async def guard(request: Any, answer: Callable) -> Any:
         if is_foreign(request.headers.get("host", ""), request.headers.get("origin"), loopback=_is_loopback(host)):
             return JSONResponse({"detail": "Requests from other web sites are refused."}, 403)
+        path, output = request.url.path, request.query_params.get("output")
+        if path.startswith("/infer/") and (
+            output == "dicom_seg" or (output == "image" and not path.endswith("_heatmap"))
+        ):
+            return JSONResponse({"detail": f"This model has no {output} output."}, 400)
         try:
             return await answer(request)
         except Exception as error:

@@ -129,7 +129,7 @@ class Train(TrainTask):
         *((name, "epochs", int) for name in ("epochs", "max_epochs")),
         *((name, "batch_size", int) for name in ("batch_size", "train_batch_size")),
         *((name, name, int) for name in ("image_size", "seed")),
-        ("learning_rate", "learning_rate", float),
+        *((name, "learning_rate", float) for name in ("learning_rate", "lr")),
         ("val_split", "val_split", float),
         ("freeze_backbone", "freeze_backbone", _flag),
         ("backbone", "backbone", _backbone),
@@ -163,15 +163,16 @@ class Train(TrainTask):
                 settings |= {key: parse(request[name])} if name in request else {}
             except (TypeError, ValueError) as error:
                 raise UserError(f"{name} cannot be {request[name]!r}: {error}.") from None
-        share = settings.pop("val_split", 0.2)
+        if not 0 < (share := settings.pop("val_split", 0.2)) < 1:
+            raise UserError(f"val_split is the share of exams for validation, between 0 and 1, not {share}.")
         settings["split_shares"] = {"train": 1 - share, "val": share, "test": 0}
         can_continue = model.is_trained and "members" not in model.description["training"]
         if can_continue and _flag(request.get("pretrained", True)):
             settings["start_from"] = self.bundle.folder
         if not (rows := [row for row in datastore.datalist() if row["label"] in model.classes]):
             raise UserError(f"no exam is labelled {' or '.join(model.classes)} yet.")
+        write_json(table := datastore.folder / f"{self.bundle.name}.json", rows)
         with tempfile.TemporaryDirectory() as scratch:
-            write_json(table := Path(scratch, "labels.json"), rows)
             write_json(recipe := Path(scratch, "recipe.json"), model.recipe)
             run_workflow(self.bundle.folder, "train", [recipe], labels=table, classes=tuple(model.classes), **settings)
         return self.stats()
