@@ -4,6 +4,8 @@ import ctypes
 import re
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
@@ -17,6 +19,7 @@ from mskmri.bundle.workflows import find_overlay, open_workflow, run_workflow
 from mskmri.compare.runner import count_flops
 from mskmri.data.prepared import prepare
 from mskmri.data.records import Record
+from mskmri.export.graphs import sample_inputs
 from mskmri.export.package import export_bundle
 
 TARGETS = {
@@ -46,50 +49,57 @@ def with_memory(action):
     return action(), status("VmHWM") - before
 
 
-def measure(joint, folder, peak):
-    data, targets = write_png_exams(folder / "data", SHAPES[joint], ["train"] * TRAIN + ["val"] * VAL), TARGETS[joint]
-    table, options = (
-        data / "labels.csv",
-        {"dataset_dir": data, "classes": "a,b", "cache_dir": folder / "cache", "device": "cpu"},
-    )
+def report(joint, name, theirs, ours, memory=(), share=None):
+    ratio, memory = verdict(theirs / ours, TARGETS[joint][name], unit="x"), " and ".join(f"{gb:.1f}" for gb in memory)
+    row(f"{joint}: {name}", f"{theirs:.3f}", f"{ours:.4f}", ratio, memory, f"{share:.0%}" if share else "")
 
-    def report(name, theirs, ours, target, memory=(), work=None):
-        share = f"{work / ours / peak:.0%}" if work else ""
-        memory = " and ".join(f"{value:.1f}" for value in memory)
-        row(f"{joint}: {name}", f"{theirs:.3f}", f"{ours:.4f}", verdict(theirs / ours, target, unit="x"), memory, share)
 
+def exam_flops(joint, model):
+    return count_flops(model.network(), *sample_inputs(model, 1)) * SHAPES[joint][0]
+
+
+def training(joint, folder, peak):
+    data = write_png_exams(folder / "data", SHAPES[joint], ["train"] * TRAIN + ["val"] * VAL)
+    options = {"dataset_dir": data, "classes": "a,b", "cache_dir": folder / "cache", "device": "cpu", "epochs": 1}
     reference = plain.NETWORKS[joint](2)
-    (seconds, _), their_memory = with_memory(lambda: next(plain.train(reference, table, 1)))
-    _, memory = with_memory(
-        lambda: run_workflow(BUNDLES[joint], "train", output_dir=folder / "bundle", epochs=1, **options)
+    (theirs, _), their_memory = with_memory(lambda: next(plain.train(reference, data / "labels.csv", 1)))
+    _, memory = with_memory(lambda: run_workflow(BUNDLES[joint], "train", output_dir=folder / "bundle", **options))
+    model = mskmri.Model.in_bundle(folder / "bundle")
+    ours = model.description["training"]["history"][0]["seconds"]
+    report(
+        joint, "epoch", theirs, ours, (their_memory, memory), exam_flops(joint, model) * (3 * TRAIN + VAL) / ours / peak
     )
-    model, record = mskmri.Model.in_bundle(folder / "bundle"), Record("exam", data / "0004")
-    network, exam = model.network(), prepare(model.preprocessing(), record)
-    work = count_flops(network, exam.image[None, :, :1]) * SHAPES[joint][0]
-    epoch = model.description["training"]["history"][0]["seconds"]
-    report("fine-tuning epoch", seconds, epoch, targets["epoch"], (their_memory, memory), work * (3 * TRAIN + VAL))
 
     cached = open_workflow(BUNDLES[joint], "train", pretrained=False, **options).train_dataset
-    augment, slow = mskmri.RandSliceAugment(), plain.Exams(table, "train", reference)
-    times = fastest(lambda: slow[1], lambda: augment(cached[1]["image"].transpose(0, 1)), repeats=10)
-    report("load and augment", *times, targets["load"])
+    augment, slow = mskmri.RandSliceAugment(), plain.Exams(data / "labels.csv", "train", reference)
+    report(joint, "load", *fastest(lambda: slow[1], lambda: augment(cached[1]["image"].transpose(0, 1)), repeats=10))
 
     export_bundle(folder / "bundle", int8=True, dataset_dir=data, max_auc_loss=1)
+    if "fast" in TARGETS[joint]:
+        run_workflow(
+            BUNDLES[joint], "train", [find_overlay("fast", BUNDLES[joint])], output_dir=folder / "fast", **options
+        )
+
+
+@torch.no_grad()
+def inference(joint, folder, peak):
+    model, record = mskmri.Model.in_bundle(folder / "bundle"), Record("exam", folder / "data/0004")
+    network, reference = model.network(), plain.NETWORKS[joint](2, pretrained=False).eval()
     reference.backbone.load_state_dict(network.encoder.backbone.state_dict())
     reference.head.load_state_dict(network.head.state_dict())
-    exams, ours = plain.Exams(table, "val", reference.eval()), {"inference": Served(model)}
-    ours["int8"] = Served(model, folder / "bundle/models/model.int8.onnx")
-    if "fast" in targets:
-        overlay = find_overlay("fast", BUNDLES[joint])
-        run_workflow(BUNDLES[joint], "train", [overlay], output_dir=folder / "fast", epochs=1, **options)
+    exams = plain.Exams(folder / "data/labels.csv", "val", reference)
+    ours = {"inference": Served(model), "int8": Served(model, folder / "bundle/models/model.int8.onnx")}
+    if "fast" in TARGETS[joint]:
         ours["fast"] = Served(mskmri.Model.in_bundle(folder / "fast"))
-    with torch.no_grad():
-        actions = [lambda: reference(exams[0][0]), *(lambda served=served: served(record) for served in ours.values())]
-        memory = [with_memory(action)[1] for action in actions]
-        times = fastest(*actions)
-        same = network.calibration(reference((exam.image.transpose(0, 1) - network.encoder.mean) / network.encoder.std))
+    actions = [lambda: reference(exams[0][0]), *(lambda served=served: served(record) for served in ours.values())]
+    memory = [with_memory(action)[1] for action in actions]
+    times = fastest(*actions, repeats=4)
     for name, seconds, own in zip(ours, times[1:], memory[1:], strict=True):
-        report(name, times[0], seconds, targets[name], (memory[0], own), work if name == "inference" else None)
+        share = exam_flops(joint, model) / seconds / peak if name == "inference" else None
+        report(joint, name, times[0], seconds, (memory[0], own), share)
+
+    slices = prepare(model.preprocessing(), record).image.transpose(0, 1)
+    same = network.calibration(reference((slices - network.encoder.mean) / network.encoder.std))
     difference = abs(same.softmax(dim=1)[0].numpy() - ours["inference"](record).probabilities).max()
     writer = mskmri.HeatmapWriter(folder / "maps", model)
     (explained,) = fastest(lambda: writer.add(ours["inference"](record, explain=True)), repeats=2)
@@ -107,7 +117,9 @@ def main():
     notes = []
     for joint in sys.argv[1:] or BUNDLES:
         with tempfile.TemporaryDirectory() as scratch:
-            notes.append(measure(joint, Path(scratch), peak))
+            training(joint, Path(scratch), peak)
+            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # as for users, with no memory left by training
+                notes.append(fresh.submit(inference, joint, Path(scratch), peak).result())
     print("", *notes, sep="\n")
 
 

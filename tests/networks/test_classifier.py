@@ -6,7 +6,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 import mskmri
 from mskmri.baselines import WeightedSumHead
-from mskmri.networks.cpu import fold_batch_norms
 from tests.helpers import refusal
 
 HEADS = [
@@ -45,21 +44,34 @@ def test_a_batch_and_a_script_change_no_exams_result(backbone, output, head):
 
 
 @pytest.mark.parametrize(
-    "name", ["test_resnet", "test_vit", "test_vit3", "test_efficientnet", "test_convnext", "test_mambaout"]
+    "name",
+    [
+        "test_resnet",
+        "test_vit",
+        "test_vit3",
+        "test_efficientnet",
+        "test_convnext",
+        "test_mambaout",
+        "test_nfnet",
+        "tf_efficientnet_lite0",
+    ],
 )
 @pytest.mark.parametrize("output", ["pooled", "classifier"])
 @torch.no_grad()
 def test_the_fast_encoder_equals_timm(name, output):
-    encoder = mskmri.SliceEncoder(name, image_size=160, pretrained=False, output=output).eval()
+    mean, std = torch.tensor([[0.485, 0.456, 0.3], [0.229, 0.3, 0.2]]).view(2, 3, 1, 1)
+    normalisation = [values.flatten().tolist() for values in (mean, std)]
+    encoder = mskmri.SliceEncoder(
+        name, image_size=160, pretrained=False, output=output, normalisation=normalisation
+    ).eval()
     for module in encoder.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
                 tensor.uniform_(0.5, 1)
     plain = timm.create_model(name, **({"num_classes": 0} if output == "pooled" else {})).eval()
     plain.load_state_dict(encoder.backbone.state_dict())
-    fold_batch_norms(encoder.backbone)
+    encoder.fix_for_inference()
     slices = torch.rand(15, 1, 160, 160)
-    mean, std = (torch.tensor(plain.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     torch.testing.assert_close(encoder(slices)[:, 0], plain((slices - mean) / std), atol=1e-4, rtol=1e-4)
 
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pydicom
 from pydicom import Dataset
+from pydicom.dataelem import RawDataElement, convert_raw_data_element
 from pydicom.filereader import read_partial
 from pydicom.multival import MultiValue
+from pydicom.tag import Tag
 from pydicom.uid import ImplicitVRLittleEndian
 
 from mskmri.data.volume import ExamInfo, Volume, check_size, grey
@@ -28,6 +30,17 @@ LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MR_STORAGE = "1.2.840.10008.5.1.4.1.1.4"
 _MR_IMAGE_CLASSES = (_MR_STORAGE, f"{_MR_STORAGE}.1", f"{_MR_STORAGE}.4")
 _SERIES_UID = 0x0020000E
+_REPEATED = {
+    keyword: Tag(keyword)
+    for keyword in (
+        "ImageOrientationPatient",
+        "ImageType",
+        "EchoTime",
+        "SOPClassUID",
+        "StudyInstanceUID",
+        "SeriesInstanceUID",
+    )
+}
 # Where an enhanced multi-frame file keeps what a classic file has at the top level.
 _FUNCTIONAL_GROUP = {
     "ImagePositionPatient": "PlanePositionSequence",
@@ -67,8 +80,19 @@ def identify(path: Path) -> tuple[str, str] | None:
         return None
 
 
+@lru_cache(maxsize=256)
+def _parsed(raw: RawDataElement) -> Any:
+    return convert_raw_data_element(raw).value
+
+
+def _value(header: Dataset, keyword: str) -> Any:
+    """`header.get(keyword)`, with the numbers and codes that every file of a series repeats parsed only once."""
+    raw = header.get_item(_REPEATED[keyword]) if keyword in _REPEATED else None
+    return _parsed(raw._replace(value_tell=0)) if isinstance(raw, RawDataElement) else header.get(keyword)
+
+
 def _study_of(header: Dataset) -> str:
-    return f"{header.get('StudyInstanceUID', '')}/{header.get('PatientID', '')}"
+    return f"{_value(header, 'StudyInstanceUID') or ''}/{header.get('PatientID', '')}"
 
 
 @dataclass
@@ -83,7 +107,7 @@ class Frame:
         """The first of these attributes that has a value."""
         for keyword in keywords:
             for source in self._sources(keyword):
-                if (value := source.get(keyword)) is not None and value != "":
+                if (value := _value(source, keyword)) is not None and value != "":
                     return value
         return None
 
@@ -192,9 +216,9 @@ def find_stacks(paths: Iterable[Path]) -> list[Stack]:
         uid = None
         try:
             header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
-            kind = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
+            kind = _value(header, "SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
             if "Rows" in header and "Columns" in header:
-                uid = str(header.get("SeriesInstanceUID") or header.get("SeriesNumber"))
+                uid = str(_value(header, "SeriesInstanceUID") or header.get("SeriesNumber"))
                 series[_study_of(header), uid] += _frames_of(path, header)
             elif kind in _MR_IMAGE_CLASSES or "Modality" not in header:
                 damaged.append((path, None))

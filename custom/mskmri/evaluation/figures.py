@@ -107,7 +107,7 @@ def _draw_reliability(path: Path, outcomes: Outcomes) -> None:
     with figure(path, xlabel=f"Probability of {subject}", ylabel="Observed share", **_UNIT_SQUARE) as axes:
         axes.plot([0, 1], [0, 1], **_GUIDE)
         axes.plot(stated, observed, marker="o", markersize=4, label="bins of equal size")
-        axes.legend(loc="upper left")
+        axes.legend(loc="lower right")
 
 
 def _draw_history(path: Path, history: Sequence[Mapping], best: int, quantity: str, lines: Mapping[str, str]) -> None:

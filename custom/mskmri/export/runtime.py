@@ -14,7 +14,6 @@ from torch import nn
 
 from mskmri.bundle.model import Model
 from mskmri.errors import UserError
-from mskmri.networks.cpu import fold_batch_norms
 
 DESCRIPTION = "model.json"  # its name inside an exported file
 
@@ -99,5 +98,5 @@ def runnable(model: Model, file: str | os.PathLike | None = None, device: torch.
         return OnnxNetwork(path) if path.suffix == ".onnx" else torch.jit.load(path, map_location=device).eval()
     network = model.network()
     for encoder in network.encoders():
-        fold_batch_norms(encoder.backbone)
+        encoder.fix_for_inference()
     return network.requires_grad_(False).to(device)

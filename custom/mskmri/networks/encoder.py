@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mskmri.errors import UserError
 from mskmri.networks.backbones import ClassTokenBlock, centre_classifier, create_backbone
-from mskmri.networks.cpu import LinearAsConvolution
+from mskmri.networks.cpu import LinearAsConvolution, PreparedConvolutions, fold_batch_norms
 
 OUTPUTS = ("pooled", "classifier", "patches")
 _PIXELS_PER_THREAD = 160_000  # a chunk of this size stays in the processor's cache
@@ -37,7 +37,7 @@ class SliceEncoder(nn.Module):
         freeze_norm: keep BatchNorm's pretrained statistics. Otherwise each exam is normalised by its own.
     """
 
-    __jit_ignored_attributes__ = ("compiled",)
+    __jit_ignored_attributes__ = ("compiled", "kernels")
     mean: torch.Tensor
     std: torch.Tensor
 
@@ -75,6 +75,7 @@ class SliceEncoder(nn.Module):
             0  # if set, larger inputs are recomputed in the backward pass, this many slices at a time
         )
         self.compiled: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.kernels: Any = None
         if not self.patches and ClassTokenBlock.fits(self.backbone):
             self.backbone.blocks[-1] = ClassTokenBlock(self.backbone.blocks[-1])
         self.backbone.requires_grad_(not freeze)
@@ -153,8 +154,17 @@ class SliceEncoder(nn.Module):
         if learning and 0 < self.recompute_above < len(slices):
             chunks = slices.split(min(size, self.recompute_above))
             return torch.cat([checkpoint(run, chunk, use_reentrant=False) for chunk in chunks])
-        with LinearAsConvolution() if on_cpu and self.has_tokens and not learning else nullcontext():
+        kernels = LinearAsConvolution() if self.has_tokens else None if torch.is_grad_enabled() else self.kernels
+        with kernels if kernels and on_cpu and not learning else nullcontext():
             return torch.cat([run(chunk) for chunk in slices.tensor_split(-(-len(slices) // size))])
+
+    @torch.jit.unused
+    def fix_for_inference(self) -> None:
+        """Trade the ability to train, or to load other weights, for speed. The results stay the same."""
+        first = fold_batch_norms(self.eval().backbone)
+        self.requires_grad_(False)
+        if PreparedConvolutions.is_available() and self.mean.is_cpu:
+            self.kernels = PreparedConvolutions(first, self.mean, self.std)
 
     @torch.jit.unused
     def compile_backbone(self, **options: Any) -> None:

@@ -51,7 +51,10 @@ class RandSliceAugment(Randomizable, Transform):
 
         stack = (image.flip(1) if reverse else image).float()
         if image.device.type == "cpu":  # its kernel gives each thread whole entries of the batch
-            stack = stack.transpose(0, 1)
+            count, threads = stack.shape[1], torch.get_num_threads()
+            stack = stack.reshape(
+                next(n for n in range(min(count, threads), count + 1) if count % n == 0), -1, height, width
+            )
         stack = F.grid_sample(stack, grid.expand(len(stack), -1, -1, -1), align_corners=False).view(image.shape)
         gain = 1 + brighter
         offset = stack.mean() * (-sharper * gain)  # contrast turns about the exam's mean

@@ -73,7 +73,7 @@ class OrientSlices(Transform):
 class ScaleExamIntensity(Transform):
     """Map the exam's `lower` and `upper` percentiles to 0 and 1, and clip. Bit depth and gain then do not matter."""
 
-    _SAMPLE = 2**19  # percentiles of a larger exam come from evenly spaced rows and columns of every slice
+    _SAMPLE = 2**17  # percentiles of a larger exam come from evenly spaced rows and columns of every slice
 
     def __init__(self, lower: float = 0.5, upper: float = 99.5) -> None:
         self.percentiles = lower, upper
