@@ -16,7 +16,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "knee": {"image_size": 96, "epochs": 5, "learning_rate": 1e-4},
     "shoulder": {
         "backbone": "vit_tiny_patch16_224",
-        "image_size": 96,
+        "image_size": 112,
         "epochs": 5,
         "learning_rate": 5e-4,
         "batch_size": 4,

@@ -26,7 +26,7 @@ METHODS = {
     "last_attention": "the last block's attention",
 }
 _STAGES = 4  # of a CNN, from the coarsest
-_BLOCKS = 4  # of a transformer, from the last
+_BLOCKS = 3  # of a transformer, from the last
 
 
 class Explainer:
@@ -66,8 +66,8 @@ class Explainer:
             logits = network.calibration(raw.detach())
             if target is None:
                 target = int(self.model.decision(logits[0].softmax(dim=0).cpu().numpy()))
-            if raw.requires_grad:  # the log odds of the class against the rest
-                (raw[0, target] - torch.cat([raw[0, :target], raw[0, target + 1 :]]).logsumexp(dim=0)).backward()
+            if raw.requires_grad:
+                _log_odds(raw, target).backward()
 
         total = torch.zeros(count, *slices.shape[2:])
         for read in readers:
@@ -95,7 +95,32 @@ def _reader(classifier: Any, method: str, hooks: ExitStack) -> Reader:
     if method == "gradient" and encoder.patches and isinstance(classifier.head, LogSumExpHead):
         tap = Tap(classifier.head.score, hooks)  # the gradient is each patch's share in the class's soft maximum
         return lambda target: _from_patches(encoder, tap.map(lambda _, g: g[0, :, target].relu()))
-    return (_transformer_reader if encoder.has_tokens else _cnn_reader)(encoder, method, hooks)
+    read = (_transformer_reader if encoder.has_tokens else _cnn_reader)(encoder, method, hooks)
+    has_own_scores = next(classifier.head.parameters(), None) is not None
+    return _by_slice_score(read, classifier, hooks) if method == "gradient" and has_own_scores else read
+
+
+def _log_odds(logits: torch.Tensor, target: int) -> torch.Tensor:
+    return logits[:, target] - torch.cat([logits[:, :target], logits[:, target + 1 :]], dim=1).logsumexp(dim=1)
+
+
+def _by_slice_score(read: Reader, classifier: Any, hooks: ExitStack) -> Reader:
+    """Scale each slice's map by how that slice alone scores, from 0 for the exam's lowest to 1 for its highest.
+
+    A gradient is also large where a finding would count, on slices that do not show one.
+    """
+    features: list[torch.Tensor] = []
+    hooks.enter_context(
+        classifier.head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].detach()))
+    )
+
+    def scaled(target: int) -> torch.Tensor:
+        maps = read(target)
+        alone = classifier.head(torch.cat(features).reshape(len(maps), -1, features[0].shape[2]))
+        odds = _log_odds(classifier.combine(alone.reshape(len(maps), -1, classifier.num_classes)), target)
+        return maps * (odds - odds.min() + 1e-6)[:, None, None]
+
+    return scaled
 
 
 def _supporting(channels: int) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
