@@ -58,6 +58,7 @@ def test_paths_stay_as_typed(name):
         ({"resume": "maybe"}, "true or false"),
         ({"plane": "oblique"}, "sagittal, coronal, axial"),
         ({"classes": "torn"}, "two or more"),
+        ({"classes": "a,$import os"}, "do not start with"),
         ({"label_map": "torn"}, "pairs"),
     ],
 )

@@ -1,9 +1,11 @@
 """Bundles as earlier releases stored them. Never edit these files: add a migration, and a folder for the new format.
 
 Each holds a tiny model's `model.json`, the shapes of its weights, and its probabilities with the weights drawn here.
+`configs/` holds that release's workflows, which a trained bundle keeps.
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 
 from mskmri.bundle.workflows import copy_bundle
 from mskmri.files import file_sha256
-from tests.helpers import ROOT, infer, oblique_study, probabilities
+from tests.helpers import ROOT, evaluate, infer, oblique_study, probabilities, write_rows
 
 
 def restore(stored, bundle):
@@ -37,5 +39,8 @@ def restore(stored, bundle):
 def test_a_stored_bundle_predicts_as_it_did(path, tmp_path):
     stored = json.loads(path.read_text())
     study = oblique_study(tmp_path / "study", stored["model"]["settings"]["plane"])
-    rows = infer(restore(stored, tmp_path / "bundle"), study, tmp_path / "out")
-    np.testing.assert_allclose(probabilities(rows)[0], stored["probabilities"], atol=1e-4)
+    bundle = restore(stored, tmp_path / "bundle")
+    shutil.copytree(path.with_name("configs"), bundle / "configs", dirs_exist_ok=True)
+    write_rows(tmp_path / "labels.csv", [{"image": "study", "label": 0}])
+    rows = infer(bundle, study, tmp_path / "out") + evaluate(bundle, tmp_path, tmp_path / "out")
+    np.testing.assert_allclose(probabilities(rows), [stored["probabilities"]] * 2, atol=1e-4)

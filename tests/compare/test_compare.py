@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from mskmri import Model
+from mskmri import Model, PackedStep
 from mskmri.bundle.workflows import find_bundle
 from mskmri.cli import main
 from mskmri.compare import runner
@@ -77,3 +77,16 @@ def test_a_rows_series_is_its_own_in_training_scoring_and_later_use(tmp_path):
         rows = read_rows(bundle / "eval/predictions.csv") + infer(bundle, data / "exams/0000", tmp_path / "later")
         assert {(line["series"], line["message"]) for line in rows} == {(series, "")}
     assert compare(data, tmp_path / "out", "--rows", "default", "labels=other.csv") == 1
+
+
+def test_an_interrupted_row_goes_on_from_its_last_epoch(binary_data, tmp_path, monkeypatch, capsys):
+    def step(self, engine, batch, original=PackedStep.__call__):
+        if engine.state.epoch == 2:
+            raise KeyboardInterrupt
+        return original(self, engine, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PackedStep, "__call__", step)
+        assert compare(binary_data, tmp_path, "--rows", "epochs=2") == 130
+    assert compare(binary_data, tmp_path, "--rows", "epochs=2") == 0
+    assert capsys.readouterr().out.count("Epoch 1/2") == 1

@@ -15,6 +15,7 @@ import torch
 from monai.data import MetaTensor
 
 from mskmri.data import dicom, formats, geometry
+from mskmri.data.dicom_pixels import read_stack
 from mskmri.data.series import SeriesRules, choose_series
 from mskmri.data.volume import MAX_FILES, MAX_UNPACKED_BYTES, Volume
 from mskmri.errors import UserError
@@ -124,7 +125,7 @@ def _read(
     others = sorted(set(files) - set(images) - {file for _, file in volumes})
     if dicoms := [file for file in others if dicom.looks_like_dicom(file)]:
         choice = choose_series(dicom.find_stacks(dicoms), plane, rules, series)
-        volume = dicom.read_stack(choice.stack)
+        volume = read_stack(choice.stack)
         volume.info.contrast, volume.info.slice_axis, volume.info.notes = (
             choice.contrast,
             choice.slice_axis,

@@ -34,6 +34,13 @@ class Tap:
         return torch.cat([rule(*pair) for pair in zip(self.outputs, gradients, strict=True)])
 
 
+def inputs_of(module: nn.Module, hooks: ExitStack) -> list[torch.Tensor]:
+    """A list that fills with the module's first argument on each call."""
+    inputs: list[torch.Tensor] = []
+    hooks.enter_context(module.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].detach())))
+    return inputs
+
+
 def stages(encoder: SliceEncoder) -> Sequence[nn.Module]:
     """The modules whose outputs are a CNN's maps at each resolution, the coarsest last."""
     backbone = encoder.backbone

@@ -72,35 +72,28 @@ def export_bundle(
         elif (earlier := bundle / "models" / INT8).exists() and (cost := _int8_cost(earlier, model)):
             shutil.copyfile(earlier, copy / "models" / INT8)
 
-        export = Path(scratch, "export")
-        wheel = wheels.own_wheel(copy / "wheels")
-        card = _render(
-            "model_card.md", model=model, int8=cost, wheel=wheel.name, checks=differences, **_card_facts(model)
-        )
-        (copy / "docs/README.md").write_text(card, encoding="utf-8")
-        _lay_out_deploy(export / "deploy", model, copy, wheel)
-        (export / "model_card.md").write_text(card, encoding="utf-8")
-        with zipfile.ZipFile(export / f"{copy.name}.zip", "w") as archive:
-            for path in sorted(copy.rglob("*")):
-                archive.write(path, path.relative_to(scratch))
-
+        export = _package(model, copy, int8=cost, checks=differences)
         if Model.in_bundle(bundle).identity != model.identity:
             raise UserError(f"the model in {bundle} changed during the export. Run it again.")
-        for path in files:
-            path.replace(bundle / "models" / path.name)
         (bundle / "export").mkdir(exist_ok=True)
         shutil.rmtree(bundle / "export/deploy", ignore_errors=True)
-        for path in list(export.iterdir()):
-            path.replace(bundle / "export" / path.name)
-    written = [
-        *(f"models/{path.name}" for path in files),
-        f"export/{copy.name}.zip",
-        "export/model_card.md",
-        "export/deploy/",
-    ]
-    log.info("\n  ".join([f"Wrote, in {bundle}:", *written]))
+        written = [path.replace(bundle / path.parent.name / path.name) for path in (*files, *sorted(export.iterdir()))]
+    log.info("\n  ".join(["Wrote:", *map(str, written)]))
     log.info(f"Next:\n  {command('mskmri', 'deploy', '-m', bundle, '-i', 'DICOM', '-o', 'OUT')}")
     log.info(f"  {command('mskmri', 'label', bundle, '--studies', 'EXAMS')}")
+
+
+def _package(model: Model, copy: Path, **measured: Any) -> Path:
+    """Add the wheel and the model card to `copy`, and make the `export` folder beside it."""
+    export, wheel = copy.with_name("export"), wheels.own_wheel(copy / "wheels")
+    card = _render("model_card.md", model=model, wheel=wheel.name, **measured, **_card_facts(model))
+    (copy / "docs/README.md").write_text(card, encoding="utf-8")
+    _lay_out_deploy(export / "deploy", model, copy, wheel)
+    (export / "model_card.md").write_text(card, encoding="utf-8")
+    with zipfile.ZipFile(export / f"{copy.name}.zip", "w", strict_timestamps=False) as archive:
+        for path in sorted(copy.rglob("*")):
+            archive.write(path, path.relative_to(copy.parent))
+    return export
 
 
 def _copy_without_private_parts(model: Model, bundle: Path, copy: Path) -> None:

@@ -154,9 +154,13 @@ class SliceEncoder(nn.Module):
         if learning and 0 < self.recompute_above < len(slices):
             chunks = slices.split(min(size, self.recompute_above))
             return torch.cat([checkpoint(run, chunk, use_reentrant=False) for chunk in chunks])
-        kernels = LinearAsConvolution() if self.has_tokens else None if torch.is_grad_enabled() else self.kernels
-        with kernels if kernels and on_cpu and not learning else nullcontext():
+        with self._cpu_kernels() if on_cpu and not learning else nullcontext():
             return torch.cat([run(chunk) for chunk in slices.tensor_split(-(-len(slices) // size))])
+
+    def _cpu_kernels(self) -> Any:
+        if self.has_tokens:
+            return LinearAsConvolution()
+        return nullcontext() if self.kernels is None or torch.is_grad_enabled() else self.kernels
 
     @torch.jit.unused
     def fix_for_inference(self) -> None:
