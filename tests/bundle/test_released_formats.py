@@ -27,6 +27,7 @@ def restore(stored, bundle):
         key: value.abs() + 0.5 for key, value in weights.items() if key.endswith(("running_var", "std", "scale"))
     }
     weights |= {key: value + 1 for key, value in weights.items() if key.endswith("weight") and value.dim() == 1}
+    weights["calibration.floor"] = torch.tensor(0.02)
     weights |= {key: value.long() for key, value in weights.items() if key.endswith("num_batches_tracked")}
     (bundle / "models").mkdir()
     torch.save(weights, bundle / "models/model.pt")

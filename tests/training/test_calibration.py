@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
+from mskmri.networks.calibration import Calibration
 from mskmri.training.calibration import fit_calibration
 
 
@@ -39,3 +40,11 @@ def test_perfect_separation_gives_no_extreme_probability(count):
     calibration = fit_calibration(F.one_hot(labels) * 30.0, labels)
     surest = calibration(torch.tensor([[0, 30.0], [0, 3e4]])).softmax(dim=1)[:, 1]
     assert 0.5 < surest[0] <= surest[1] <= (count + 1) / (count + 2) + 1e-6
+
+
+def test_the_limit_keeps_the_order_within_each_of_three_classes():
+    logits, calibration = 2 * sample(200, 3, 0)[0], Calibration(3)
+    calibration.floor.fill_(1 / 20)
+    limited = calibration(logits).softmax(dim=1)
+    assert limited.argsort(dim=0).equal(logits.softmax(dim=1).argsort(dim=0))
+    assert (limited.amax(dim=1) / limited.amin(dim=1)).max() <= 21

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -161,10 +162,11 @@ class Model:
         if not self.is_trained:
             return build(self.description["network"]).eval()
         state = self.weights()
-        with torch.random.fork_rng(devices=[]), _SkipRandomFill():
+        with ThreadPoolExecutor(1) as beside, torch.random.fork_rng(devices=[]), _SkipRandomFill():
+            checksum = beside.submit(file_sha256, self.weights_file)
             network = build(self.description["network"])
         self.load_into(network, state, assign=True)
-        if file_sha256(self.weights_file) != self.description["weights_sha256"]:
+        if checksum.result() != self.description["weights_sha256"]:
             raise UserError(
                 f"{self.weights_file} does not hold the weights that model.json describes, so the threshold would "
                 "not fit them. Copy both files from one training run."

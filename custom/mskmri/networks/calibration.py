@@ -5,23 +5,25 @@ from torch import nn
 
 
 class Calibration(nn.Module):
-    """z' = scale z + bias, then drawn in so that no two logits differ by more than 1 / `damping`.
+    """z' = scale z + bias, then limited so that no class has odds beyond 1 + 1 / `floor` against another.
 
-    It starts as the identity; `mskmri.evaluation.calibration` fits it. The order of binary scores never changes.
+    It starts by changing no probability; `mskmri.training.calibration` fits it.
     """
 
     scale: torch.Tensor
     bias: torch.Tensor
-    damping: torch.Tensor
+    floor: torch.Tensor
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
+        self.is_binary = num_classes == 2
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("bias", torch.zeros(num_classes))
-        self.register_buffer("damping", torch.zeros(()))
+        self.register_buffer("floor", torch.zeros(()))
 
     def forward(self, logits: torch.Tensor) -> torch.Tensor:
         z = logits.to(self.scale.dtype)
         z = (z - z.mean(dim=1, keepdim=True)) * self.scale + self.bias
-        spread = z.amax(dim=1, keepdim=True) - z.amin(dim=1, keepdim=True)
-        return z / torch.sqrt(1 + (spread * self.damping) ** 2)
+        if self.is_binary:  # it nears the limit so slowly that sure exams never tie, and the AUC stays as it is
+            return z / torch.sqrt(1 + ((z[:, 1:] - z[:, :1]) / torch.log(1 + 1 / self.floor)) ** 2)
+        return (z.softmax(dim=1) + self.floor).clamp(min=1e-30).log()  # this keeps the order of each class's exams

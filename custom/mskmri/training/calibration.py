@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -32,7 +30,7 @@ def fit_calibration(logits: torch.Tensor, labels: torch.Tensor) -> Calibration:
 
     def state(x: torch.Tensor) -> dict[str, torch.Tensor]:
         bias = x[1:] - x[1:].mean() - x[0] / spread * centre
-        return {"scale": x[0] / spread, "bias": bias, "damping": x.new_tensor(1 / math.log(count + 1))}
+        return {"scale": x[0] / spread, "bias": bias, "floor": x.new_tensor(1 / count)}
 
     def loss_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
         x = torch.tensor(values, requires_grad=True)
