@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -162,11 +161,10 @@ class Model:
         if not self.is_trained:
             return build(self.description["network"]).eval()
         state = self.weights()
-        with ThreadPoolExecutor(1) as beside, torch.random.fork_rng(devices=[]), _SkipRandomFill():
-            checksum = beside.submit(file_sha256, self.weights_file)
+        with torch.random.fork_rng(devices=[]), _SkipRandomFill():
             network = build(self.description["network"])
         self.load_into(network, state, assign=True)
-        if checksum.result() != self.description["weights_sha256"]:
+        if file_sha256(self.weights_file) != self.description["weights_sha256"]:
             raise UserError(
                 f"{self.weights_file} does not hold the weights that model.json describes, so the threshold would "
                 "not fit them. Copy both files from one training run."
