@@ -50,7 +50,7 @@ class PreparedConvolutions(TorchFunctionMode):
         x, weight, bias, stride, padding, dilation, groups = args
         if (key := (id(weight), *x.shape[2:])) not in self.prepared:
             rest = None
-            if weight is self.first:  # channel c is gain[c] times channel 0, plus offset[c]
+            if self.first is not None and weight is self.first:  # channel c is gain[c] times channel 0, plus offset[c]
                 rest = func(self.offset.expand(1, -1, *x.shape[2:]), *args[1:])
                 weight, bias = (weight * self.gain).sum(dim=1, keepdim=True), None
             shape = [len(x), weight.shape[1] * groups, *x.shape[2:]]
