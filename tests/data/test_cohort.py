@@ -53,7 +53,7 @@ def test_class_folders_bring_their_own_names(tmp_path):
     for name in ("cyst #2", "healthy"):
         (tmp_path / name).mkdir()
         for i in range(4):
-            np.save(tmp_path / name / f"{i}.npy", stack(i + 10 * len(name)))
+            np.save(tmp_path / name / f"{i}.npy", stack(i + 10 * ord(name[0])))
     cohort = audit(tmp_path)
     assert cohort.classes == ["healthy", "cyst #2"] and not cohort.problems
     assert "each exam is taken as its own patient" in cohort.warnings[0]

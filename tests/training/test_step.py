@@ -21,7 +21,7 @@ def one_step(trainer, batch):
 
 @pytest.mark.parametrize("slices_per_pass", [2, 5, 12, 1000])
 def test_sixteen_accumulated_exams_equal_one_weighted_batch(graded_data, slices_per_pass):
-    still = {"augmentation": None, "head#dropout": [0, 0], "optimizer": "$torch.optim.SGD(@network.parameters(), 0)"}
+    still = {"augmentation": "null", "head#dropout": [0, 0], "optimizer": "$torch.optim.SGD(@network.parameters(), 0)"}
     trainer, network = trainer_for(
         SHOULDER,
         graded_data,
@@ -62,9 +62,7 @@ def test_bfloat16_autocast_gives_nearly_the_same_loss(bundle, binary_data):
 
     losses, seen = [], set()
     for precision in (None, "$torch.bfloat16"):
-        trainer, _ = trainer_for(
-            bundle, binary_data, classes="a,b", precision=precision, batch_size=4, **{"validate": None}
-        )
+        trainer, _ = trainer_for(bundle, binary_data, classes="a,b", precision=precision, batch_size=4)
         batch = [trainer.data_loader.dataset[i] for i in range(4)]
         with Types():
             losses.append([one_step(trainer, batch)["loss"].item() for _ in range(2)])

@@ -44,7 +44,7 @@ def configure() -> None:
 
     for key in {*parser.get(), *overrides}:
         value = parser[key]
-        if key in overrides and str(value).lower() in ("null", "none") and defaults.get(key) is None:
+        if key in overrides and str(value).lower() in ("null", "none") and isinstance(defaults.get(key), dict | None):
             parser[key] = None
         elif value is not None and not (isinstance(value, str) and value.startswith(("$", "@", "%"))):
             parser[key] = _parsed(key, value, defaults.get(key))

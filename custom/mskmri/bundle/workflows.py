@@ -56,8 +56,8 @@ def init_bundle(name: str, target: Path) -> None:
 
 
 def override_value(key: str, text: str) -> Any:
-    """Numbers, true, false, null, lists and objects as JSON. Names and paths stay as they were typed."""
-    if not key.endswith(("_dir", "labels", "series", "classes", "start_from")):
+    """Numbers, true, false, lists and objects as JSON. Names, paths and null, which MONAI would drop, stay text."""
+    if text != "null" and not key.endswith(("_dir", "labels", "series", "classes", "start_from")):
         with suppress(ValueError):
             return json.loads(text)
     return text

@@ -176,6 +176,7 @@ class SliceEncoder(nn.Module):
         compiled = torch.compile(self.maps, **options)
 
         def run(slices: torch.Tensor) -> torch.Tensor:
+            slices = slices.flatten().view(slices.shape)  # the same strides for one exam as for several
             torch._dynamo.maybe_mark_dynamic(slices, 0)
             return compiled(slices)
 
