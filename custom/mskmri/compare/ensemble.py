@@ -12,7 +12,7 @@ from mskmri.bundle.decision import OperatingPoint
 from mskmri.bundle.model import Model
 from mskmri.bundle.saving import save_model
 from mskmri.console import log
-from mskmri.data.profile import MEASURES
+from mskmri.data.profile import profile_of
 from mskmri.files import read_csv, read_json
 from mskmri.networks.classifier import Ensemble
 from mskmri.training.publish import validation_summary
@@ -36,12 +36,9 @@ def save_ensemble(target: Path, folders: Sequence[Path]) -> None:
 
     rows = list({(row["exam"], row["series"]): row | {"split": "train"} for m in members for row in m.split}.values())
     patients = sorted({id for member in members for ids in member.dataset["patients"].values() for id in ids})
-    profiles = [member.description["profile"] for member in members]
-    ranges = {key: [value for profile in profiles for value in profile.get(key, [])] for key in MEASURES}
     description = first.description | {
         "network": {"_target_": "mskmri.Ensemble", "members": [member.description["network"] for member in members]},
-        "profile": {key: [min(values), max(values)] for key, values in ranges.items() if values}
-        | {"contrasts": sorted({contrast for profile in profiles for contrast in profile["contrasts"]})},
+        "profile": profile_of([], *(member.description["profile"] for member in members)),
         "training": {
             "members": len(members),
             "identities": identities,

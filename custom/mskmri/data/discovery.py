@@ -109,6 +109,10 @@ def _exams(folder: _Folder, done: frozenset[str], depth: int) -> Iterator[tuple[
     yield from found + below
 
 
+def _is_mask(record: Record) -> bool:
+    return bool(formats.reader_for(record.image) and _MASK.search(record.exam))
+
+
 def find_exams(path: Path, plane: str | None = None) -> list[Record]:
     """One record for each exam at or under `path`. Of sibling folders named after planes, only `plane` is searched."""
     if not path.exists():
@@ -119,10 +123,10 @@ def find_exams(path: Path, plane: str | None = None) -> list[Record]:
         Record((path.resolve().name if exam == path else exam.relative_to(path).as_posix()) + suffix, exam, files=files)
         for exam, suffix, files in _exams(_survey(path, plane), frozenset(), 0)
     ]
-    masks = [r.exam for r in records if formats.reader_for(r.image) and _MASK.search(r.exam)]
+    masks = [record.exam for record in records if _is_mask(record)]
     if 0 < len(masks) < len(records):
         log.info(f"Note: passed over as masks, by their names: {some(masks)}. List them in a table if they are exams.")
-        records = [record for record in records if not (formats.reader_for(record.image) and _MASK.search(record.exam))]
+        records = [record for record in records if not _is_mask(record)]
     if not records:
         raise UserError(f"{path} holds no exams (DICOM, zip, NIfTI, NRRD, .npy, .pck or folders of slice images).")
     return sorted(records, key=lambda record: formats.natural_key(Path(record.exam)))

@@ -16,15 +16,16 @@ MEASURES = {
 }
 
 
-def profile_of(exams: Sequence[Facts], earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The range of each measure that is known, and the contrasts, together with those of an `earlier` profile."""
-    earlier = earlier or {}
+def profile_of(exams: Sequence[Facts], *earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """The range of each measure that is known, and the contrasts, together with those of any `earlier` profiles."""
     profile: dict[str, Any] = {}
     for key in MEASURES:
-        if values := [value for exam in exams if (value := getattr(exam, key)) is not None] + earlier.get(key, []):
+        values = [value for exam in exams if (value := getattr(exam, key)) is not None]
+        values += [value for other in earlier for value in other.get(key, [])]
+        if values:
             profile[key] = [min(values), max(values)]
     contrasts = {exam.contrast for exam in exams if exam.contrast}
-    return profile | {"contrasts": sorted(contrasts.union(earlier.get("contrasts", [])))}
+    return profile | {"contrasts": sorted(contrasts.union(*(other.get("contrasts", []) for other in earlier)))}
 
 
 def departures(exam: Facts, profile: Mapping[str, Any]) -> list[str]:

@@ -29,6 +29,7 @@ class PredictionWriter:
         self.columns += ["heatmap", "message"] if heatmaps else ["message"]
         self.refused: list[str] = []
         self.counts: Counter[str] = Counter()
+        self.noted = 0
 
     def attach(self, engine: Engine) -> None:
         if distributed.rank() == 0:
@@ -38,7 +39,7 @@ class PredictionWriter:
 
     def start(self, total: int) -> None:
         output_folder(self.path.parent)
-        self.refused, self.counts = [], Counter()
+        self.refused, self.counts, self.noted = [], Counter(), 0
         self._bar = progress(None, "Scoring", total=total)
 
     def _add_all(self, engine: Engine) -> None:
@@ -59,18 +60,18 @@ class PredictionWriter:
                 f"p_{name}": f"{p:.{DECIMALS}f}" for name, p in zip(self.classes, prediction.probabilities, strict=True)
             }
             self.counts[row["prediction"]] += 1
-            self.counts[""] += bool(prediction.notes)
+            self.noted += bool(prediction.notes)
         self._write("a", row)
         self._bar.update()
 
     @property
     def rows(self) -> int:
-        return sum(self.counts[name] for name in self.classes) + len(self.refused)
+        return self.counts.total() + len(self.refused)
 
     def finish(self) -> None:
         self._bar.close()
         found = ", ".join(f"{self.counts[name]} {name}" for name in self.classes)
-        noted = f" {self.counts['']} have a note in the message column." if self.counts[""] else ""
+        noted = f" {self.noted} have a note in the message column." if self.noted else ""
         log.info(f"Scored {self.rows - len(self.refused)} of {self.rows} exams ({found}): {self.path}{noted}")
 
     def raise_if_refused(self) -> None:

@@ -105,7 +105,7 @@ class Publisher:
             **without_downloads(dict(self.declared)),
             "preprocessing": self._preprocessing(),
             "recipe": {key: value for key, value in self.recipe.items() if value != normalised(shipped.get(key))},
-            "profile": profile_of([entry.facts for entry in cohort.part("train")], earlier.get("profile")),
+            "profile": profile_of([entry.facts for entry in cohort.part("train")], earlier.get("profile", {})),
             "training": {
                 "exams": {split: cohort.counts(split) for split in SPLITS},
                 "patients": {split: len({entry.record.group for entry in cohort.part(split)}) for split in SPLITS},
