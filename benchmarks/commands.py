@@ -13,10 +13,10 @@ import requests
 from pydicom.uid import generate_uid
 
 from benchmarks.common import BUNDLES, SHAPES, command, fastest, header, row, texture, workflow
-from mskmri.data.dicom_writer import write_series
-from mskmri.data.geometry import DISPLAY
-from mskmri.data.phantoms import MAIN_PLANE
+from mskmri.datasets.phantoms import MAIN_PLANE
 from mskmri.files import write_csv
+from mskmri.io.dicom.writer import write_series
+from mskmri.io.geometry import DISPLAY
 
 MANY = 100
 LONGEST = {"knee": 61, "shoulder": 16}

@@ -11,7 +11,7 @@ import torch
 import mskmri
 from benchmarks import plain
 from benchmarks.common import BUNDLES, SHAPES, header, row, silence, verdict, write_png_exams
-from mskmri.bundle.workflows import run_workflow
+from mskmri.config.workflows import run_workflow
 
 PAPERS_EPOCH = {"knee": (1010, 10), "shoulder": (1959, 15)}  # exams, and the seconds aimed at on an H100
 

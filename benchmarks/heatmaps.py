@@ -13,9 +13,9 @@ from scipy.ndimage import distance_transform_edt
 
 import mskmri
 from benchmarks.common import header, row
-from mskmri.bundle.model import build
-from mskmri.data.prepared import prepare
-from mskmri.explain.grid import on_own_grid
+from mskmri.datasets.prepared import prepare
+from mskmri.inference.explain.grid import on_own_grid
+from mskmri.model.trained import build
 
 PIXELS = 8
 

@@ -11,9 +11,9 @@ import torch
 
 import mskmri
 from benchmarks.common import BUNDLES, brain_slabs, header, row, verdict, workflow
-from mskmri.data.prepared import prepare
-from mskmri.evaluation.metrics import Outcomes, summarise, with_interval
+from mskmri.datasets.prepared import prepare
 from mskmri.files import read_json
+from mskmri.reports.metrics import Outcomes, summarise, with_interval
 
 # Bundle, overlays, overrides, and the targets for the validation and test AUC.
 RUNS = {

@@ -10,11 +10,11 @@ from pydicom.uid import generate_uid
 
 import mskmri
 from benchmarks.common import BUNDLES, command, fastest, header, row, silence, texture, verdict
-from mskmri.bundle.workflows import run_workflow
-from mskmri.data.dicom_writer import write_series
-from mskmri.data.geometry import DISPLAY
-from mskmri.evaluation.predict import Prediction
+from mskmri.config.workflows import run_workflow
 from mskmri.files import write_csv
+from mskmri.inference.predict import Prediction
+from mskmri.io.dicom.writer import write_series
+from mskmri.io.geometry import DISPLAY
 
 EXAMS = 2500
 

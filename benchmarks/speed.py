@@ -15,12 +15,12 @@ import mskmri
 from benchmarks import plain
 from benchmarks.common import BUNDLES, SHAPES, fastest, header, row, silence, verdict, write_png_exams
 from mskmri.apps.serving import Served
-from mskmri.bundle.workflows import find_overlay, open_workflow, run_workflow
-from mskmri.compare.runner import count_flops
-from mskmri.data.prepared import prepare
-from mskmri.data.records import Record
-from mskmri.export.graphs import sample_inputs
-from mskmri.export.package import export_bundle
+from mskmri.config.workflows import find_overlay, open_workflow, run_workflow
+from mskmri.datasets.prepared import prepare
+from mskmri.datasets.records import Record
+from mskmri.tools.compare.runner import count_flops
+from mskmri.tools.export.graphs import sample_inputs
+from mskmri.tools.export.package import export_bundle
 
 TARGETS = {
     "knee": {"inference": 2, "int8": 4, "load": 20, "epoch": 1.3},

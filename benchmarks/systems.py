@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.common import brain_slabs
 from mskmri.cli import main as mskmri
-from mskmri.data.geometry import PLANES
-from mskmri.data.phantoms import write_phantoms
+from mskmri.datasets.phantoms import write_phantoms
+from mskmri.io.geometry import PLANES
 
 SMALL = ["--epochs", "5", "--image_size", "128", "--learning_rate", "3e-5"]
 SCRATCH = "pretrained=false+epochs=10"  # for backbones whose weights may not be at hand

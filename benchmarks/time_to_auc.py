@@ -10,7 +10,7 @@ from ignite.engine import Events
 
 from benchmarks import plain
 from benchmarks.common import BUNDLES, brain_slabs, header, row, silence, verdict
-from mskmri.bundle.workflows import find_overlay, open_workflow
+from mskmri.config.workflows import find_overlay, open_workflow
 
 PLAIN = {"knee": ("labels.csv", 2, 5, {"rate": 3e-5}), "shoulder": ("grades.csv", 3, 2, {})}
 

@@ -12,7 +12,7 @@ from pydicom import Dataset
 from pydicom.uid import MRImageStorage, generate_uid
 from scipy.spatial.transform import Rotation
 
-from mskmri.bundle.workflows import run_workflow
+from mskmri.config.workflows import run_workflow
 from mskmri.errors import user_error_behind
 
 ROOT = Path(__file__).parents[1]

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from mskmri import demo
 from mskmri.cli import main
+from mskmri.tools import demo
 from tests.helpers import KNEE, OVERLAYS, ROOT, SHOULDER, TINY, shell
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from mskmri import __version__
-from mskmri.bundle.workflows import BUNDLES, find_bundle, find_overlay, init_bundle, override_value
+from mskmri.config.workflows import BUNDLES, find_bundle, find_overlay, init_bundle, override_value
 from mskmri.errors import UserError, user_error_behind
 
 Arguments = argparse.Namespace
@@ -28,7 +28,7 @@ def _require(module: str, extra: str) -> None:
 
 
 def _demo(arguments: Arguments) -> None:
-    from mskmri.demo import run_demo
+    from mskmri.tools.demo import run_demo
 
     run_demo(arguments.folder)
 
@@ -45,15 +45,15 @@ def _init(arguments: Arguments) -> None:
 def _check(arguments: Arguments) -> None:
     bundle = find_bundle(arguments.bundle)
     overlays = [find_overlay(name, bundle) for name in arguments.overlays]
-    from mskmri.check import check_dataset
+    from mskmri.tools.check import check_dataset
 
     check_dataset(arguments.data, bundle, arguments.output_dir, overlays, **arguments.overrides)
 
 
 def _threshold(arguments: Arguments) -> None:
-    from mskmri.bundle.decision import OperatingPoint
-    from mskmri.bundle.model import Model
-    from mskmri.bundle.saving import set_threshold
+    from mskmri.model.decision import OperatingPoint
+    from mskmri.model.saving import set_threshold
+    from mskmri.model.trained import Model
 
     model = Model.in_bundle(arguments.bundle).require_trained()
     point = OperatingPoint(
@@ -65,7 +65,7 @@ def _threshold(arguments: Arguments) -> None:
 
 
 def _export(arguments: Arguments) -> None:
-    from mskmri.export.package import export_bundle
+    from mskmri.tools.export.package import export_bundle
 
     options = {key: getattr(arguments, key) for key in ("int8", "dataset_dir", "labels", "max_auc_loss")}
     export_bundle(arguments.bundle, **options)
@@ -92,17 +92,17 @@ def _label(arguments: Arguments) -> None:
 
 def _compare(arguments: Arguments) -> None:
     bundle = find_bundle(arguments.bundle)
-    from mskmri.compare.rows import parse_rows
+    from mskmri.tools.compare.rows import parse_rows
 
     rows = parse_rows([*arguments.sets, *arguments.rows], bundle)
-    from mskmri.compare.runner import compare
+    from mskmri.tools.compare.runner import compare
 
     options = {key: getattr(arguments, key) for key in ("folds", "split", "ensemble", "overrides")}
     compare(arguments.data, bundle, rows, arguments.output_dir, **options)
 
 
 def _install(arguments: Arguments) -> None:
-    from mskmri.install import install
+    from mskmri.tools.install import install
 
     install(arguments.extra)
 

@@ -11,9 +11,9 @@ import pydicom
 import pytest
 
 import mskmri
-from mskmri.apps.dicom_results import Sources, structured_report
 from mskmri.cli import main
-from mskmri.evaluation.predict import Prediction
+from mskmri.inference.predict import Prediction
+from mskmri.reports.dicom import Sources, structured_report
 from tests.apps.conftest import program, send
 from tests.helpers import (
     infer,

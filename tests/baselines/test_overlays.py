@@ -8,9 +8,9 @@ import torch
 import mskmri
 from mskmri.baselines import ELNet
 from mskmri.baselines.classical import CLASSIFIERS
-from mskmri.bundle.workflows import open_workflow
 from mskmri.cli import main
-from mskmri.data.geometry import PLANES
+from mskmri.config.workflows import open_workflow
+from mskmri.io.geometry import PLANES
 from tests.helpers import (
     KNEE,
     OVERLAYS,

@@ -1,4 +1,4 @@
-"""Rebuilds the bundles that `format_*/` pins, and the exams that they were scored on. Changing a draw voids the pins."""
+"""Rebuilds the bundles that `format_*/` pins, and the exams that they scored. Changing a draw voids the pins."""
 
 import hashlib
 import json

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mskmri.bundle.workflows import open_workflow
+from mskmri.config.workflows import open_workflow
 from tests.helpers import KNEE, SHOULDER, TINY
 
 

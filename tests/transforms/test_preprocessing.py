@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from monai.transforms import Compose
 
 import mskmri
-from mskmri.data.geometry import PLANES
+from mskmri.io.geometry import PLANES
 from tests.helpers import make_series, save_series, stack
 
 

@@ -14,18 +14,18 @@ from typing import Any
 from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
 
-from mskmri.apps.dicom_results import Sources, heatmap_series, structured_report
 from mskmri.apps.serving import Served
-from mskmri.data.dicom import identify
-from mskmri.data.exam import files_in, opened
-from mskmri.data.layouts import list_unlabelled
-from mskmri.data.prepared import PreparedExam, Refusal, prepare
-from mskmri.data.records import Record
+from mskmri.datasets.layouts import list_unlabelled
+from mskmri.datasets.prepared import PreparedExam, Refusal, prepare
+from mskmri.datasets.records import Record
 from mskmri.errors import UserError
-from mskmri.evaluation.predict import Prediction
-from mskmri.evaluation.table import PredictionWriter
-from mskmri.export.runtime import open_path
 from mskmri.files import digest, replacing
+from mskmri.inference.predict import Prediction
+from mskmri.inference.runtime import open_path
+from mskmri.io.dicom.headers import identify
+from mskmri.io.exam import files_in, opened
+from mskmri.reports.dicom import Sources, heatmap_series, structured_report
+from mskmri.reports.table import PredictionWriter
 
 
 class StudyReader(Operator):

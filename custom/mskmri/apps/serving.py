@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from mskmri.bundle.model import Model
-from mskmri.data.prepared import prepare
-from mskmri.data.records import Record
+from mskmri.datasets.prepared import prepare
+from mskmri.datasets.records import Record
 from mskmri.distributed import process_device
-from mskmri.evaluation.predict import Prediction, Predictor
-from mskmri.explain.explainer import Explainer
-from mskmri.export.runtime import runnable
+from mskmri.inference.explain.explainer import Explainer
+from mskmri.inference.predict import Prediction, Predictor
+from mskmri.inference.runtime import runnable
+from mskmri.model.trained import Model
 
 
 class Served:

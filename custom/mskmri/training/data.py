@@ -14,8 +14,8 @@ from monai.data import Dataset
 
 from mskmri import distributed
 from mskmri.console import progress
-from mskmri.data.cache import Entry, ExamCache, load_array, save_array
-from mskmri.data.cohort import Cohort
+from mskmri.datasets.cache import Entry, ExamCache, load_array, save_array
+from mskmri.datasets.cohort import Cohort
 from mskmri.files import digest
 from mskmri.networks.classifier import ExamClassifier
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from mskmri.bundle.context import normalised, plain
-from mskmri.bundle.decision import OperatingPoint
-from mskmri.bundle.model import Model, without_downloads
-from mskmri.bundle.saving import save_model
+from mskmri.config.context import normalised, plain
 from mskmri.console import command, log, workflow_command
-from mskmri.data.cohort import Cohort
-from mskmri.data.profile import profile_of
-from mskmri.data.records import SPLITS, canonical
+from mskmri.datasets.cohort import Cohort
+from mskmri.datasets.records import SPLITS, canonical
 from mskmri.files import file_sha256, read_json
+from mskmri.model.decision import OperatingPoint
+from mskmri.model.profile import profile_of
+from mskmri.model.saving import save_model
+from mskmri.model.trained import Model, without_downloads
 from mskmri.networks.classifier import ExamClassifier
 from mskmri.training.calibration import fit_calibration
 from mskmri.training.validation import auc_of

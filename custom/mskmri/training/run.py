@@ -15,10 +15,10 @@ from ignite.engine import Events
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
 
 from mskmri import distributed
-from mskmri.bundle import store
 from mskmri.console import log
 from mskmri.errors import UserError
 from mskmri.files import digest, replacing
+from mskmri.model import store
 from mskmri.training.data import frozen_digest
 from mskmri.training.publish import Publisher
 from mskmri.training.step import PackedStep

@@ -9,10 +9,10 @@ from typing import Any
 from monai.config import KeysCollection
 from monai.transforms import MapTransform
 
-from mskmri.data.exam import read_exam
-from mskmri.data.geometry import PLANES, check_plane
-from mskmri.data.series import SeriesRules
 from mskmri.errors import UserError
+from mskmri.io.exam import read_exam
+from mskmri.io.geometry import PLANES, check_plane
+from mskmri.io.series import SeriesRules
 
 
 class LoadImageExamd(MapTransform):

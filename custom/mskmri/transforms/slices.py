@@ -14,9 +14,9 @@ from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import MapTransform, Transform
 
-from mskmri.data import geometry
-from mskmri.data.volume import ExamInfo, Grid
 from mskmri.errors import UserError
+from mskmri.io import geometry
+from mskmri.io.volume import ExamInfo, Grid
 
 MAX_SLICES = 1024
 

@@ -26,11 +26,11 @@ import platformdirs
 from monailabel.interfaces.datastore import Datastore
 
 from mskmri.apps.label.sources import DicomWebSource, FolderSource
-from mskmri.bundle.model import Model
-from mskmri.data.exam import files_in
-from mskmri.data.records import Labels, Record
+from mskmri.datasets.records import Labels, Record
 from mskmri.errors import UserError
 from mskmri.files import OUTPUT_MARKER, digest, read_json, replacing, write_json
+from mskmri.io.exam import files_in
+from mskmri.model.trained import Model
 
 FINAL = "final"
 _VIEWABLE = (".nii", ".nii.gz", ".nrrd")

@@ -15,12 +15,12 @@ import requests
 from dicomweb_client import DICOMwebClient
 from pydicom import Dataset
 
-from mskmri.data.discovery import find_exams
-from mskmri.data.formats import READERS
-from mskmri.data.layouts import find_table, list_unlabelled
-from mskmri.data.records import Record
+from mskmri.datasets.layouts import find_table, list_unlabelled
+from mskmri.datasets.records import Record
 from mskmri.errors import UserError
 from mskmri.files import digest
+from mskmri.io.discovery import find_exams
+from mskmri.io.formats import READERS
 
 SUFFIXES = (*READERS, ".zip", ".dcm")
 

@@ -19,14 +19,14 @@ from scipy.stats import entropy
 
 from mskmri.apps.label.datastore import ExamDatastore
 from mskmri.apps.serving import Served
-from mskmri.bundle.model import Model
-from mskmri.bundle.workflows import run_workflow
-from mskmri.data.records import Record
+from mskmri.config.workflows import run_workflow
+from mskmri.datasets.records import Record
 from mskmri.errors import UserError
-from mskmri.evaluation.predict import Prediction
-from mskmri.explain.grid import write_nifti
-from mskmri.export.runtime import open_path
 from mskmri.files import write_json
+from mskmri.inference.explain.grid import write_nifti
+from mskmri.inference.predict import Prediction
+from mskmri.inference.runtime import open_path
+from mskmri.model.trained import Model
 
 _SCORING_SECONDS = 10  # that a request for the next exam may spend on exams with no score yet
 _RESERVED_SECONDS = 600  # for which an exam that was handed out goes to the back of the queue

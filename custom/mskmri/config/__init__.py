@@ -1,0 +1,1 @@
+"""The settings of a bundle, and the only code that looks into MONAI's parser."""

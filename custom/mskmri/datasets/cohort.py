@@ -1,0 +1,178 @@
+"""The audit that training and `mskmri check` share: read every exam, split the cohort, and find what would spoil it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from mskmri.console import aligned, log, some
+from mskmri.datasets.cache import Entry, ExamCache
+from mskmri.datasets.layouts import Listing
+from mskmri.datasets.prepared import Refusal
+from mskmri.datasets.records import SPLITS, Record
+from mskmri.datasets.splits import linked_groups, stratified_split
+from mskmri.datasets.tables import raise_problems
+from mskmri.errors import UserError
+
+DEFAULT_SHARES = {"train": 0.7, "val": 0.15, "test": 0.15}
+
+
+class Cohort:
+    """A dataset's readable exams, each with a split.
+
+    Test exams are read only to find their pixels or patient in another split.
+
+    Args:
+        shares: of each split, where the dataset gives none. Without `val`, that share is taken from `train`.
+        earlier: by fingerprint, the split that exams had for the starting weights. A made split leaves them there.
+
+    Attributes:
+        problems: what would stop or spoil training.
+        warnings: what is worth knowing.
+        is_split: whether the dataset came with splits of its own.
+    """
+
+    def __init__(
+        self,
+        listing: Listing,
+        cache: ExamCache,
+        classes: Sequence[str],
+        *,
+        seed: int = 42,
+        shares: Mapping[str, float] = DEFAULT_SHARES,
+        earlier: Mapping[str, str] | None = None,
+    ) -> None:
+        if set(shares) != set(SPLITS) or min(shares["train"], shares["val"]) <= 0 or shares["test"] < 0:
+            raise UserError(f"split_shares needs train and val above 0 and test at 0 or more, not {dict(shares)}.")
+        self.listing, self.cache, self.classes = listing, cache, list(classes)
+        self.problems, self.warnings = list(listing.problems), list[str]()
+        self.is_split = any(record.split for record in listing.records)
+        results = cache.fill([record for record in listing.records if record.image.exists()])
+        self.refusals = [result for result in results if isinstance(result, Refusal)]
+        self.problems += [f"{refusal.record.where}: {refusal.reason}" for refusal in self.refusals]
+        self.unlabelled = [result for result in results if isinstance(result, Entry) and result.record.label is None]
+        self.entries = [result for result in results if isinstance(result, Entry) and result.record.label is not None]
+        if self.entries:
+            self._name_patients()
+            self._split(seed, shares, earlier or {})
+            self._find_leaks()
+            self._find_missing_classes()
+
+    def part(self, split: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.record.split == split]
+
+    def counts(self, split: str) -> list[int]:
+        labels = Counter(entry.record.label for entry in self.part(split))
+        return [labels[number] for number in range(len(self.classes))]
+
+    @property
+    def class_counts(self) -> list[int]:
+        """Of the training split. All ones while there is no dataset, so that a config can be inspected."""
+        return self.counts("train") if self.entries else [1] * len(self.classes)
+
+    def summary(self) -> str:
+        rows: list[list] = [["split", *self.classes, "exams", "patients"]]
+        for split in SPLITS:
+            part = self.part(split)
+            rows.append([split, *self.counts(split), len(part), len({entry.record.group for entry in part})])
+        notes = [f"Note: {warning}." for warning in self.warnings]
+        return "\n".join([f"{self.listing.source} ({self.listing.layout})", aligned(rows), *notes])
+
+    def groups(self) -> list[int]:
+        """A number for each entry, shared by exams of one patient or with the same pixels."""
+        entries = self.entries
+        return linked_groups([e.record.group for e in entries], [e.facts.fingerprint or e.name for e in entries])
+
+    def _name_patients(self) -> None:
+        self._from_headers = [entry for entry in self.entries if not entry.record.patient and entry.facts.patient]
+        for entry in self._from_headers:
+            entry.record.patient = entry.facts.patient
+        if unknown := sum(not entry.record.patient for entry in self.entries):
+            which = "each exam is" if unknown == len(self.entries) else f"each of {unknown} exams is"
+            self.warnings.append(f"with no patient_id or DICOM PatientID, {which} taken as its own patient")
+
+    def _split(self, seed: int, shares: Mapping[str, float], earlier: Mapping[str, str]) -> None:
+        if not self.part("val"):
+            if self.is_split:
+                share = self.listing.validation_share or shares["val"] / (shares["train"] + shares["val"])
+                shares = {"train": 1 - share, "val": share}
+            pool = [
+                (e, group) for e, group in zip(self.entries, self.groups(), strict=True) if e.record.split != "test"
+            ]
+            _assign(pool, shares, seed, earlier)
+            if earlier and 0 in self.counts("train") + self.counts("val"):
+                _assign(pool, shares, seed, {})
+        if reused := sum(earlier.get(entry.facts.fingerprint) == "train" for entry in self.part("val")):
+            self.warnings.append(f"the starting weights were trained on {reused} validation exams, which flatters them")
+
+    def _sharing(self, key: Callable[[Entry], str | None]) -> list[list[Record]]:
+        groups = defaultdict(list)
+        for entry in self.entries:
+            groups[key(entry)].append(entry.record)
+        return [records for value, records in groups.items() if value and len(records) > 1]
+
+    def _find_leaks(self) -> None:
+        def places(records: list[Record]) -> str:
+            by_split = {split: [r.where for r in records if r.split == split] for split in SPLITS}
+            return "; ".join(f"{split}: {some(names, 3)}" for split, names in by_split.items() if names)
+
+        for records in self._sharing(lambda entry: entry.record.group):
+            if len({record.split for record in records}) > 1:
+                self.problems.append(
+                    f"patient {records[0].patient} is in more than one split ({places(records)}); "
+                    f"keep each patient in one{self._header_hint()}"
+                )
+        copies = []
+        for records in self._sharing(lambda entry: entry.facts.fingerprint):
+            names = some([record.where for record in records])
+            if len({record.split for record in records}) > 1:
+                self.problems.append(f"the same pixels are in more than one split ({places(records)}); keep one copy")
+            elif len({record.label for record in records}) > 1:
+                self.problems.append(f"{names} have the same pixels and different labels; keep the right one")
+            else:
+                copies.append(names.replace(", ", " = "))
+        if copies:
+            self.warnings.append(f"some exams are duplicates within a split, and count twice: {some(copies)}")
+
+    def _find_missing_classes(self) -> None:
+        groups = self.groups()
+        for number, name in enumerate(self.classes):
+            lacking = [split for split in SPLITS if not self.counts(split)[number]]
+            own = [group for entry, group in zip(self.entries, groups, strict=True) if entry.record.label == number]
+            if needed := [split for split in lacking if split != "test"]:
+                self.problems.append(
+                    f"the class {name} is missing from {' and '.join(needed)}: it has {len(own)} readable exams of "
+                    f"{len(set(own))} patients; add exams, or change the split or --classes{self._header_hint()}"
+                )
+            elif lacking and self.part("test"):
+                self.warnings.append(f"the class {name} is missing from test, so its metrics will be undefined")
+
+    def _header_hint(self) -> str:
+        ids = Counter(entry.record.group for entry in self._from_headers)
+        if max(ids.values(), default=0) <= max(2, len(self.entries) // 4):
+            return ""
+        return " (many exams share one DICOM PatientID: if it is a placeholder, add a patient_id column)"
+
+
+def _assign(
+    pool: Sequence[tuple[Entry, int]], shares: Mapping[str, float], seed: int, earlier: Mapping[str, str]
+) -> None:
+    """Split the (entry, group) pairs. A group with a known exam stays where that was, in training before all else."""
+    known = [
+        (earlier[e.facts.fingerprint], group) for e, group in pool if shares.get(earlier.get(e.facts.fingerprint, ""))
+    ]
+    pinned = {group: split for split, group in sorted(known, key=lambda pair: -SPLITS.index(pair[0]))}
+    present = {(pinned[group], entry.record.label or 0) for entry, group in pool if group in pinned}
+    free = [(entry.record.label or 0, group) for entry, group in pool if group not in pinned]
+    parts = iter(stratified_split([label for label, _ in free], [group for _, group in free], shares, seed, present))
+    for entry, group in pool:
+        entry.record.split = pinned.get(group) or next(parts)
+
+
+def fit_for_training(cohort: Cohort) -> Cohort:
+    """`cohort`, or one error that lists every problem."""
+    raise_problems(cohort.listing.source or "", cohort.problems)
+    if cohort.entries:
+        log.info(cohort.summary())
+        cohort.cache.report()
+    return cohort

@@ -1,0 +1,1 @@
+"""Load, predict and explain: the one road that every host takes."""

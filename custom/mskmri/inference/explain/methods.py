@@ -1,0 +1,106 @@
+"""Each method as hooks on a network, and a reader that turns what they caught into maps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from mskmri.errors import UserError
+from mskmri.inference.explain.taps import AttentionTap, Tap, blocks, inputs_of, rollout, stages
+from mskmri.networks.heads import LogSumExpHead
+
+_STAGES = 4  # of a CNN, from the coarsest
+_BLOCKS = 3  # of a transformer, from the last
+
+Reader = Callable[[int], torch.Tensor]  # a class -> maps (N, H, W) that are not negative, once the passes are done
+
+
+def reader(classifier: Any, method: str, hooks: ExitStack) -> Reader:
+    encoder = classifier.encoder
+    choices = ("gradient", "rollout", "last_attention") if encoder.has_tokens else ("gradient", "gradcam")
+    if method not in choices:
+        kind = "a transformer" if encoder.has_tokens else "a CNN"
+        raise UserError(f"the backbone is {kind}, for which --explain_method is {' or '.join(choices)}.")
+    if method == "gradient" and encoder.patches and isinstance(classifier.head, LogSumExpHead):
+        tap = Tap(classifier.head.score, hooks)  # the gradient is each patch's share in the class's soft maximum
+        return lambda target: _from_patches(encoder, tap.map(lambda _, g: g[0, :, target].relu()))
+    read = (_transformer_reader if encoder.has_tokens else _cnn_reader)(encoder, method, hooks)
+    has_own_scores = next(classifier.head.parameters(), None) is not None
+    return _by_slice_score(read, classifier, hooks) if method == "gradient" and has_own_scores else read
+
+
+def log_odds(logits: torch.Tensor, target: int) -> torch.Tensor:
+    return logits[:, target] - torch.cat([logits[:, :target], logits[:, target + 1 :]], dim=1).logsumexp(dim=1)
+
+
+def _by_slice_score(read: Reader, classifier: Any, hooks: ExitStack) -> Reader:
+    """Scale each slice's map by how that slice alone scores, from 0 for the exam's lowest to 1 for its highest.
+
+    A gradient is also large where a finding would count, on slices that do not show one.
+    """
+    features = inputs_of(classifier.head, hooks)
+
+    def scaled(target: int) -> torch.Tensor:
+        maps = read(target)
+        alone = classifier.head(torch.cat(features).reshape(len(maps), -1, features[0].shape[2]))
+        odds = log_odds(classifier.combine(alone.reshape(len(maps), -1, classifier.num_classes)), target)
+        return maps * (odds - odds.min() + 1e-6)[:, None, None]
+
+    return scaled
+
+
+def _supporting(channels: int) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """The sum over channels of the positive part of activation times gradient (LayerCAM, Jiang et al. 2021)."""
+    return lambda activation, gradient: (activation * gradient).relu_().sum(channels)
+
+
+def _enlarged(maps: torch.Tensor, size: int) -> torch.Tensor:
+    return F.interpolate(maps[:, None], size, mode="bicubic")[:, 0].clamp_(min=0)
+
+
+def _from_patches(encoder: Any, values: torch.Tensor) -> torch.Tensor:
+    """A value for each patch, in reading order, as maps. A ViT sees nothing beyond its last whole patch."""
+    size = encoder.image_size
+    if not encoder.has_tokens:
+        return _enlarged(values.reshape(-1, *encoder.map_size), size)
+    embedding = encoder.backbone.patch_embed
+    covered = embedding.grid_size[0] * embedding.patch_size[0]
+    return F.pad(_enlarged(values.reshape(-1, *embedding.grid_size), covered), (0, size - covered) * 2)
+
+
+def _cnn_reader(encoder: Any, method: str, hooks: ExitStack) -> Reader:
+    channels = 3 if encoder.channels_last else 1
+    positions = (1, 2) if encoder.channels_last else (2, 3)
+    taps = [Tap(stage, hooks) for stage in stages(encoder)[-1 if method == "gradcam" else -_STAGES :]]
+
+    def read(_: int) -> torch.Tensor:
+        if method == "gradcam":
+            return _enlarged(
+                taps[0].map(lambda a, g: (a * g.mean(positions, keepdim=True)).sum(channels).relu()), encoder.image_size
+            )
+        levels = torch.stack([_enlarged(tap.map(_supporting(channels)), encoder.image_size) for tap in taps])
+        return (levels / levels.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-30)).prod(dim=0).sqrt()
+
+    return read
+
+
+def _transformer_reader(encoder: Any, method: str, hooks: ExitStack) -> Reader:
+    prefix = encoder.prefix_tokens
+    if method == "gradient":
+        taps = [Tap(block.norm1, hooks) for block in blocks(encoder)[-_BLOCKS:]]
+        return lambda _: _from_patches(
+            encoder, torch.stack([tap.map(_supporting(2)) for tap in taps]).sum(0)[:, prefix:]
+        )
+    layers = [AttentionTap(block.attn, hooks) for block in blocks(encoder)[-1 if method == "last_attention" else 0 :]]
+
+    def read(_: int) -> torch.Tensor:
+        matrices = [torch.cat(layer.matrices) for layer in layers]
+        is_read = torch.arange(matrices[0].shape[1], device=matrices[0].device)
+        is_read = is_read == 0 if encoder.backbone.global_pool == "token" and not encoder.patches else is_read >= prefix
+        return _from_patches(encoder, rollout(matrices, is_read.float().expand(len(matrices[0]), -1))[:, prefix:])
+
+    return read

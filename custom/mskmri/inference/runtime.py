@@ -1,0 +1,102 @@
+"""Opening a bundle or an exported file, ready to predict."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from mskmri.errors import UserError
+from mskmri.model.trained import Model
+
+DESCRIPTION = "model.json"  # its name inside an exported file
+
+
+@lru_cache(maxsize=1)  # the description is read from a session, and the network is wanted right after it
+def _session(path: Path, _changed: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the next exam's reader
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+class OnnxNetwork(nn.Module):
+    """An ONNX file that is called like the PyTorch network. It runs on the CPU."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.session = _session(path.resolve(), path.stat().st_ctime_ns)
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        feed = {name.name: value.cpu().numpy() for name, value in zip(self.session.get_inputs(), inputs, strict=True)}
+        return torch.from_numpy(self.session.run(None, feed)[0])
+
+
+def _find(file: str | os.PathLike, bundle: str | os.PathLike | None) -> Path:
+    places = [Path(file), *([Path(bundle, file), Path(bundle, "models", file)] if bundle else [])]
+    if (path := next((place for place in places if place.is_file()), None)) is None:
+        raise UserError(f"{file}: no such file. `mskmri export` writes it, and it must be run again after training.")
+    if path.suffix not in (".ts", ".onnx"):
+        raise UserError(f"{file} is not an exported .ts or .onnx file. Give one, or use a bundle's folder, unzipped.")
+    return path
+
+
+def embedded_description(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix == ".ts":
+            with zipfile.ZipFile(path) as archive:
+                return json.loads(
+                    archive.read(next(n for n in archive.namelist() if n.endswith(f"/extra/{DESCRIPTION}")))
+                )
+        return json.loads(OnnxNetwork(path).session.get_modelmeta().custom_metadata_map[DESCRIPTION])
+    except Exception as error:  # zipfile, protobuf and json each have their own kinds
+        raise UserError(
+            f"{path} is damaged, or was not written by `mskmri export`. Export the bundle again."
+        ) from error
+
+
+def open_model(bundle: str | os.PathLike | None, file: str | os.PathLike | None = None) -> Model:
+    """The bundle's model or, where the bundle has none, the one that an exported `file` describes.
+
+    Raises:
+        UserError: `file` was exported from other weights, or with another threshold, than the bundle has now.
+    """
+    if file is None:
+        return Model.in_bundle(bundle or ".")
+    path = _find(file, bundle)
+    exported = Model.described_by(embedded_description(path), path)
+    if bundle is None or not (current := Model.in_bundle(bundle)).is_trained:
+        return exported
+    if current.identity != exported.identity:
+        raise UserError(
+            f"{path} is stale: it was exported from other weights, or with another threshold, than {bundle} has now. "
+            "Run `mskmri export` again."
+        )
+    return current
+
+
+def open_path(path: str | os.PathLike) -> tuple[Model, Path | None]:
+    """The model in a bundle or an exported file, and that file. A file inside a bundle must match the bundle."""
+    if not (path := Path(path)).is_file():
+        return Model.in_bundle(path), None
+    bundle = path.resolve().parents[1] if path.resolve().with_name(DESCRIPTION).exists() else None
+    return open_model(bundle if bundle and path.resolve().parent.name == "models" else None, path), path
+
+
+def runnable(model: Model, file: str | os.PathLike | None = None, device: torch.device | str = "cpu") -> Any:
+    """The network in its fastest exact form, or the exported `file`."""
+    if file is not None:
+        path = _find(file, model.bundle)
+        return OnnxNetwork(path) if path.suffix == ".onnx" else torch.jit.load(path, map_location=device).eval()
+    network = model.network()
+    for encoder in network.encoders():
+        encoder.fix_for_inference()
+    return network.requires_grad_(False).to(device)

@@ -1,0 +1,101 @@
+"""Which exams an evaluation covers, and which it must not count."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mskmri.console import log
+from mskmri.datasets.layouts import Listing, find_table, list_dataset
+from mskmri.datasets.prepared import PreparedExam, prepare
+from mskmri.datasets.records import SPLITS, Record, canonical
+from mskmri.datasets.tables import MISSING
+from mskmri.errors import UserError
+from mskmri.files import file_sha256
+from mskmri.model.trained import Model
+
+_SAMPLE = 3  # exams whose pixels are compared, to tell the training cohort from another with the same file names
+
+
+def list_for_evaluation(
+    model: Model,
+    dataset_dir: str | os.PathLike | None,
+    *,
+    labels: str | Path | None = None,
+    split: str = "test",
+    label_map: Mapping[Any, Any] | None = None,
+    columns: Mapping[str, str] | None = None,
+    series: object = None,
+) -> Listing:
+    """The exams of one split, or every exam of a cohort that has no splits and is not the training cohort.
+
+    The training table is found and read as it was in training, unless these arguments say otherwise.
+    """
+    if split not in (*SPLITS, "all"):
+        raise UserError(f"the split {split!r} is not one of {', '.join(SPLITS)}, all.")
+    if not model.is_trained or (dataset_dir is None and labels is None):
+        return Listing()
+    root, stored = Path(dataset_dir or "."), model.dataset
+    if labels is None and stored.get("sha256") and (root / Path(stored["source"]).name).is_file():
+        labels = Path(stored["source"]).name
+    reading: dict[str, Any] = {"label_map": label_map, "columns": columns, "series": series}
+    table = find_table(root, labels)
+    if stored and (
+        (str(table.resolve()) == stored["source"] or file_sha256(table) == stored["sha256"])
+        if table
+        else Path(stored["source"]).is_relative_to(root.resolve())
+    ):
+        reading = {key: value or stored[key] for key, value in reading.items()}
+    listing = list_dataset(
+        root, model.classes, labels=labels, plane=model.plane, task=model.settings["task"], **reading
+    )
+    listing.problems = [p for p in listing.problems if MISSING not in p]  # a missing exam gets its row, as refused
+
+    if all(record.split != "val" for record in listing.records):
+        _apply_saved_split(model, listing.records)
+    if split != "all" and any(record.split for record in listing.records):
+        present = [name for name in SPLITS if any(record.split == name for record in listing.records)]
+        if split not in present:
+            raise UserError(f"{listing.source} has no {split} exams. Give --split {' or '.join(present)}.")
+        listing.records, listing.split = [record for record in listing.records if record.split == split], split
+    elif split != "all":
+        log.info(f"{listing.source} has no splits and is not the training cohort, so all of it is evaluated.")
+    return listing
+
+
+def _apply_saved_split(model: Model, records: list[Record]) -> None:
+    saved = {(row["exam"], row["series"]): row for row in model.split}
+    if set(saved) != {(record.exam, record.series or "") for record in records}:
+        return
+    rows = [saved[record.exam, record.series or ""] for record in records]
+    preprocessing = model.preprocessing()
+    sample = list(zip(records, rows, strict=True))[:: max(1, len(records) // _SAMPLE)]
+    exams = ((prepare(preprocessing, record), row) for record, row in sample)
+    if any(isinstance(exam, PreparedExam) and exam.facts.fingerprint == row["fingerprint"] for exam, row in exams):
+        for record, row in zip(records, rows, strict=True):
+            if record.split is None or (record.split, row["split"]) == ("train", "val"):
+                record.split = row["split"]
+
+
+class Overlap:
+    """Catches an exam or patient that the model was trained or tuned on, unless `split` asks for just those.
+
+    Exams are known by a hash of their pixels, which travels with the model. Patients are known by their ids, which
+    stay in the trained bundle and reach no export.
+    """
+
+    def __init__(self, model: Model, split: str = "test") -> None:
+        splits = {"train": [], "val": ["train"]}.get(split, ["train", "val"]) if model.is_trained else []
+        self.exams = {name: model.seen(name) for name in splits}
+        self.patients = {name: set(model.dataset.get("patients", {}).get(name, [])) for name in splits}
+
+    def __call__(self, exam: PreparedExam) -> str | None:
+        for split, fingerprints in self.exams.items():
+            same_patient = bool(exam.record.patient) and canonical(exam.record.patient) in self.patients[split]
+            if (same_exam := exam.facts.fingerprint in fingerprints) or same_patient:
+                what = "this exam" if same_exam else f"patient {exam.record.patient}"
+                verb = "trained" if split == "train" else "tuned"
+                return f"overlap: the model was {verb} on {what}. Remove the row, or give --allow_overlap true."
+        return None

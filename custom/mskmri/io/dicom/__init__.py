@@ -1,0 +1,1 @@
+"""DICOM files to stacks of slices, and stacks to voxels."""

@@ -1,0 +1,1 @@
+"""What is made of predictions: metrics, tables, figures, pages and DICOM results."""

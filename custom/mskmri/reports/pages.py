@@ -1,0 +1,113 @@
+"""Self-contained HTML pages, and the pictures in them. Templates escape every value, and a page loads nothing."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from mskmri.files import replacing
+from mskmri.inference.predict import Explanation, Prediction
+from mskmri.reports.metrics import with_interval
+
+VIEWER_BYTES = 12 * 10**6  # of slices in one page
+MAX_VIEWERS = 24
+_VIEWER_SIDE = 320
+_HEAT_SIDE = 80
+_LEVELS = np.arange(256)
+# Clear, through red and orange, to pale yellow.
+_HEAT = np.column_stack(
+    [
+        np.interp(_LEVELS, [0, 90, 180, 255], stops)
+        for stops in ([150, 230, 255, 255], [0, 30, 150, 245], [60, 30, 0, 130])
+    ]
+    + [np.interp(_LEVELS, [20, 120, 255], [0, 120, 175])]
+).astype(np.uint8)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("mskmri.reports")
+    templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    templates.globals["metric"] = with_interval
+    return templates
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    with replacing(path, durable=False) as scratch:
+        scratch.write_text(_templates().get_template(template).render(values), encoding="utf-8", errors="replace")
+
+
+def data_uri(content: bytes, kind: str = "png") -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def encoded(image: Image.Image, kind: str) -> str:
+    image.save(buffer := io.BytesIO(), kind, quality=80)
+    return data_uri(buffer.getvalue(), kind)
+
+
+def to_bytes(values: np.ndarray) -> np.ndarray:
+    """[0, 1] to uint8."""
+    return (np.asarray(values, dtype=np.float32) * 255).astype(np.uint8)
+
+
+def heat_layer(heat: np.ndarray) -> Image.Image:
+    image = Image.fromarray(heat)
+    image.putpalette(_HEAT.tobytes(), "RGBA")
+    return image
+
+
+def overlay(grey: np.ndarray, heat: np.ndarray) -> Image.Image:
+    """One slice with its map on top, both uint8."""
+    return Image.alpha_composite(Image.fromarray(grey).convert("RGBA"), heat_layer(heat).convert("RGBA")).convert("RGB")
+
+
+def tiled(stack: np.ndarray) -> np.ndarray:
+    """(S, H, W) as one picture, in reading order."""
+    count, height, width = stack.shape
+    columns = min(count, math.ceil(math.sqrt(count * 1.5)))
+    padded = np.pad(stack, ((0, -count % columns), (0, 0), (0, 0)))
+    return padded.reshape(-1, columns, height, width).swapaxes(1, 2).reshape(-1, columns * width)
+
+
+def viewer_case(
+    prediction: Prediction, classes: Sequence[str], slices: np.ndarray, explanation: Explanation | None
+) -> dict:
+    """What the `viewer` macro shows of one exam. "bytes" is its size in a page."""
+
+    def shrunk(image: np.ndarray, side: int) -> Image.Image:
+        picture = Image.fromarray(image)
+        picture.thumbnail((side, side))
+        return picture
+
+    assert prediction.probabilities is not None and prediction.predicted is not None
+    side = _VIEWER_SIDE if len(slices) <= 80 else _VIEWER_SIDE // 2
+    maps = list(to_bytes(explanation.maps)) if explanation else []
+    data: dict[str, Any] = {
+        "slices": [encoded(shrunk(image, side), "jpeg") for image in to_bytes(slices)],
+        "heat": [encoded(heat_layer(np.asarray(shrunk(heat, _HEAT_SIDE))), "png") for heat in maps],
+        "relevance": explanation.relevance.round(4).tolist() if explanation else None,
+        "curve": explanation.curve.round(4).tolist() if explanation and explanation.curve is not None else None,
+        "start": int(explanation.maps.max(axis=(1, 2)).argmax()) if explanation else len(slices) // 2,
+    }
+    label = prediction.record.label
+    return {
+        "exam": prediction.record.exam,
+        "series": prediction.series,
+        "message": prediction.message,
+        "label": None if label is None else classes[label],
+        "predicted": classes[prediction.predicted],
+        "probabilities": list(zip(classes, prediction.probabilities.tolist(), strict=True)),
+        "method": explanation.method if explanation else None,
+        "data": data,
+        "bytes": sum(map(len, data["slices"] + data["heat"])),
+    }

@@ -1,0 +1,151 @@
+"""What evaluation writes after the last exam: `metrics.json`, the figures and `report.html`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ignite.engine import Engine, Events
+
+from mskmri import distributed
+from mskmri.console import aligned, log
+from mskmri.datasets.layouts import Listing
+from mskmri.datasets.prepared import PreparedExam, prepare
+from mskmri.datasets.splits import linked_groups
+from mskmri.datasets.tables import column_key
+from mskmri.errors import UserError
+from mskmri.files import write_json
+from mskmri.inference.predict import Explains, Prediction
+from mskmri.model.trained import Model
+from mskmri.reports import pages
+from mskmri.reports.metrics import Outcomes, summarise, with_interval
+
+MAX_GROUPS = 50
+_ERRORS_LISTED = 20
+_ERRORS_VIEWED = 8
+_VIEWING_SECONDS = 12  # no further error is explained after this, so that a slow CPU does not hold up the report
+
+
+def outcomes_of(predictions: Sequence[Prediction], classes: Sequence[str]) -> Outcomes:
+    records = [prediction.record for prediction in predictions]
+    patients = linked_groups([r.group for r in records], [p.fingerprint or p.record.exam for p in predictions])
+    columns = [r.label for r in records], [p.predicted for p in predictions], [p.probabilities for p in predictions]
+    return Outcomes(classes, *map(np.array, (*columns, patients)))
+
+
+class EvaluationWriter:
+    """An evaluator's handler. Refused exams count in no metric, and every output says how many there were.
+
+    Args:
+        group_by: columns of the table, by each of whose values the metrics are also given.
+        explainer: draws the heatmaps of the most confident errors.
+        report: False writes `metrics.json` alone.
+    """
+
+    def __init__(
+        self,
+        output_dir: str | os.PathLike,
+        model: Model,
+        exams: Listing,
+        *,
+        group_by: Sequence[str] | None = None,
+        explainer: Explains | None = None,
+        report: bool = True,
+    ) -> None:
+        self.folder, self.model, self.exams = Path(output_dir), model, exams
+        self.group_by, self.explainer, self.report = list(group_by or []), explainer, report
+        self.predictions: list[Prediction] = []
+        for column in self.group_by if exams.records else ():
+            known = {key for record in exams.records for key in record.columns}
+            if column_key(column) not in known:
+                raise UserError(f"--group_by names {column}, but the table's columns are: {', '.join(sorted(known))}.")
+            if len({record.columns.get(column_key(column)) for record in exams.records}) > MAX_GROUPS:
+                raise UserError(f"the column {column} has more than {MAX_GROUPS} values. Group by one with fewer.")
+
+    def attach(self, engine: Engine) -> None:
+        if distributed.rank() == 0:
+            engine.add_event_handler(Events.STARTED, self.predictions.clear)
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self._keep)
+            engine.add_event_handler(Events.COMPLETED, self.write)
+
+    def _keep(self, engine: Engine) -> None:
+        for name in () if self.predictions else ("metrics.json", "report.html"):
+            (self.folder / name).unlink(missing_ok=True)  # they would not match the predictions that are being written
+        self.predictions += [replace(prediction, explanation=None) for prediction in engine.state.output]
+
+    def write(self) -> None:
+        model = self.model
+        scored = [prediction for prediction in self.predictions if prediction.probabilities is not None]
+        if not scored:
+            return
+        outcomes = outcomes_of(scored, model.classes)
+        summary: dict[str, Any] = {
+            "model": model.version,
+            "split": self.exams.split,
+            "classes": model.classes,
+            "decision": model.decision.describe(model.classes),
+            "threshold": model.decision.threshold,
+            "n_refused": len(self.predictions) - len(scored),
+            "n_seen_in_training": self._seen(scored),
+            **summarise(outcomes),
+        }
+        for column in self.group_by:
+            values = np.array([p.record.columns.get(column_key(column)) or "(empty)" for p in scored])
+            groups = {str(value): summarise(outcomes[values == value]) for value in np.unique(values)}
+            summary.setdefault("groups", {})[column] = groups
+        write_json(self.folder / "metrics.json", summary)
+        if self.report:
+            self._write_report(summary, outcomes, scored)
+
+        names = ("auc", "accuracy", "sensitivity", "specificity", "f1_macro", "kappa_quadratic")
+        rows = [[name, with_interval(summary, name).ljust(22)] for name in names if name in summary]
+        seen = f", {count} of them seen in training" if (count := summary["n_seen_in_training"]) else ""
+        log.info(f"{len(scored)} exams ({self.exams.split}){seen}, with 95% intervals:\n{aligned(rows)}")
+        log.info(
+            f"Report: {self.folder / 'report.html'}" if self.report else f"Metrics: {self.folder / 'metrics.json'}"
+        )
+
+    def _seen(self, scored: Sequence[Prediction]) -> int:
+        fingerprints = self.model.seen("train", "val")
+        return sum(prediction.fingerprint in fingerprints for prediction in scored)
+
+    def _write_report(self, summary: dict[str, Any], outcomes: Outcomes, scored: Sequence[Prediction]) -> None:
+        from mskmri.reports.figures import draw_all
+
+        figures = draw_all(self.folder / "figures", outcomes, summary, self.model.description["training"])
+        truths = outcomes.probabilities[np.arange(len(scored)), outcomes.labels]
+        worst_first = [scored[i] for i in np.argsort(truths, kind="stable")]
+        errors = [prediction for prediction in worst_first if prediction.predicted != prediction.record.label]
+        pages.write_page(
+            self.folder / "report.html",
+            "report.html",
+            model=self.model,
+            summary=summary,
+            figures={title: pages.data_uri(path.read_bytes()) for title, path in figures.items()},
+            error_count=len(errors),
+            errors=errors[:_ERRORS_LISTED],
+            cases=list(self._cases(errors[:_ERRORS_VIEWED] or worst_first[:1])),
+            refused=[prediction for prediction in self.predictions if prediction.probabilities is None],
+            synthetic=any("synthetic" in prediction.record.columns for prediction in scored),
+        )
+
+    def _cases(self, errors: Sequence[Prediction]) -> Iterator[dict]:
+        began, size, preprocessing = time.monotonic(), 0, self.model.preprocessing()
+        for prediction in errors:
+            if isinstance(exam := prepare(preprocessing, prediction.record), PreparedExam):
+                explanation = None
+                with suppress(UserError):  # an exported file alone, or a backbone that has no maps
+                    explanation = self.explainer(exam, prediction.predicted)[1] if self.explainer else None
+                slices = exam.image[0, : exam.facts.slices].numpy()
+                case = pages.viewer_case(prediction, self.model.classes, slices, explanation)
+                if (size := size + case["bytes"]) > pages.VIEWER_BYTES:
+                    return
+                yield case
+            if time.monotonic() - began > _VIEWING_SECONDS:
+                return

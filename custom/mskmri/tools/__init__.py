@@ -1,0 +1,1 @@
+"""What the `mskmri` command does beside the bundles' workflows."""

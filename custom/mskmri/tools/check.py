@@ -1,0 +1,120 @@
+"""`mskmri check`: training's own audit, with a table of every exam and contact sheets of what the network will see."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from mskmri.config.workflows import open_workflow
+from mskmri.console import aligned, log, progress, some
+from mskmri.datasets.cache import Entry
+from mskmri.datasets.cohort import Cohort
+from mskmri.datasets.tables import raise_problems
+from mskmri.files import OUTPUT_MARKER, output_folder, write_csv
+from mskmri.io import formats
+from mskmri.io.exam import is_clutter
+from mskmri.model.profile import MEASURES
+from mskmri.reports.pages import to_bytes
+
+_COLUMNS = ("exam", "status", "label", "split", "patient_id", "series", "contrast", *MEASURES, "message")
+_LISTED = 30  # a larger dataset's exams are in the table only
+_THUMBNAIL, _CAPTION, _PER_ROW, _PER_SHEET = 96, 26, 5, 100
+
+
+def check_dataset(
+    dataset_dir: Path, bundle: Path, output_dir: Path, overlays: Sequence[Path] = (), **overrides: Any
+) -> None:
+    """Raises `UserError` with every problem that would stop or spoil training, after writing the outputs."""
+    workflow = open_workflow(bundle, "train", overlays, dataset_dir=dataset_dir, **overrides)
+    cohort: Cohort = workflow.parser.get_parsed_content("audit")
+    if strays := _unlisted(cohort):
+        cohort.warnings.append(
+            f"{len(strays)} exams lie among the others, unlabelled and not in the table: {some(strays)}"
+        )
+    entries = cohort.entries + cohort.unlabelled
+    rows = [_row(entry, cohort.classes) for entry in entries]
+    rows += [{"exam": r.record.exam, "status": "refused", "message": r.reason} for r in cohort.refusals]
+    rows += [
+        {"exam": record.exam, "status": "missing"} for record in cohort.listing.records if not record.image.exists()
+    ]
+    rows += [{"exam": name, "status": "not in the table"} for name in strays]
+    write_csv(output_folder(output_dir) / "exams.csv", _COLUMNS, rows)
+    _draw_sheets(output_dir, cohort, entries)
+
+    log.info(cohort.summary())
+    if entries:
+        log.info(_describe(entries))
+        cohort.cache.report()
+    log.info(f"Every exam: {output_dir / 'exams.csv'}\nWhat the network will see: {output_dir / 'contact_sheet.png'}")
+    raise_problems(cohort.listing.source or dataset_dir, cohort.problems)
+    log.info("Nothing would stop or spoil training.")
+
+
+def _row(entry: Entry, classes: Sequence[str]) -> dict[str, Any]:
+    record, facts = entry.record, entry.facts
+    label = {"status": "unlabelled"} if record.label is None else {"status": "ok", "label": classes[record.label]}
+    names = {
+        "exam": record.exam,
+        "split": record.split,
+        "patient_id": record.patient,
+        "message": "; ".join(facts.notes),
+    }
+    return asdict(facts) | {"slices": facts.slices} | label | names
+
+
+def _unlisted(cohort: Cohort) -> list[str]:
+    """What lies beside the table's exams and looks like them."""
+    if cohort.listing.layout != "table":
+        return []
+    listed = {record.image for record in cohort.listing.records}
+    taken = listed | {parent for path in listed for parent in path.parents}
+    has_folders = {path.parent for path in listed if path.is_dir()}
+    return sorted(
+        path.name
+        for folder in {path.parent for path in listed if path.parent.is_dir()}
+        for path in folder.iterdir()
+        if path not in taken and not is_clutter(path.name)
+        if (formats.reader_for(path) or path.suffix == ".zip")
+        or (folder in has_folders and path.is_dir() and not (path / OUTPUT_MARKER).exists())
+    )
+
+
+def _describe(entries: Sequence[Entry]) -> str:
+    rows: list[list] = [["", "least", "median", "most"]]
+    for key, (name, unit) in MEASURES.items():
+        if values := [value for entry in entries if (value := getattr(entry.facts, key)) is not None]:
+            rows.append(
+                [name + (unit and f" ({unit.strip()})"), *(f"{v:.4g}" for v in np.percentile(values, [0, 50, 100]))]
+            )
+    lines = [aligned(rows)]
+    if len(entries) <= _LISTED:
+        lines += [f"  {entry.record.exam}: series {entry.facts.series}" for entry in entries if entry.facts.series]
+    elif series := Counter(entry.facts.series.split(": ")[-1] for entry in entries if entry.facts.series):
+        lines.append(f"Series chosen: {some([f'{name} ({count})' for name, count in series.most_common()], 10)}")
+    notes = Counter(note for entry in entries for note in entry.facts.notes)
+    return "\n".join(lines + [f"Note, on {count} exams: {note}." for note, count in notes.most_common(10)])
+
+
+def _draw_sheets(folder: Path, cohort: Cohort, entries: Sequence[Entry]) -> None:
+    """Three slices of each exam, at a quarter, half and three quarters of the way through."""
+    for outdated in folder.glob("contact_sheet*.png"):
+        outdated.unlink()
+    width, height = 3 * _THUMBNAIL + 8, _THUMBNAIL + _CAPTION + 4
+    for page, start in enumerate(progress(range(0, len(entries), _PER_SHEET), "Drawing", unit="sheet"), 1):
+        shown = entries[start : start + _PER_SHEET]
+        sheet = Image.new("L", (width * min(_PER_ROW, len(shown)), height * -(-len(shown) // _PER_ROW)), 40)
+        for place, entry in enumerate(shown):
+            left, top, pixels = place % _PER_ROW * width, place // _PER_ROW * height, cohort.cache.pixels(entry)[0]
+            for i in range(3):
+                image = Image.fromarray(to_bytes(pixels[len(pixels) * (i + 1) // 4].numpy()))
+                sheet.paste(image.resize((_THUMBNAIL, _THUMBNAIL)), (left + i * _THUMBNAIL, top + _CAPTION))
+            row = _row(entry, cohort.classes)
+            caption = f"{row['exam'][-48:]}\n{row.get('label', 'unlabelled')}, {row['slices']} slices  {row['series']}"
+            ImageDraw.Draw(sheet).text((left + 2, top + 1), caption[:100], fill=255, spacing=1)
+        sheet.save(folder / f"contact_sheet{f'_{page}' if page > 1 else ''}.png", compress_level=1)

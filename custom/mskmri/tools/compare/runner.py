@@ -1,0 +1,220 @@
+"""Training and scoring each row on each split, without repeating what an earlier call finished."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+import numpy as np
+import torch
+from monai.bundle import ConfigParser
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from mskmri import __version__
+from mskmri.config.workflows import open_workflow, run_workflow
+from mskmri.console import log
+from mskmri.datasets.cache import Entry
+from mskmri.datasets.cohort import Cohort, fit_for_training
+from mskmri.datasets.splits import stratified_split
+from mskmri.errors import UserError, bullets, user_error_behind
+from mskmri.files import digest, output_folder, read_csv, read_json, write_json
+from mskmri.io.geometry import PLANES
+from mskmri.model.trained import Model
+from mskmri.reports.metrics import Outcomes
+from mskmri.tools.compare.ensemble import save_ensemble
+from mskmri.tools.compare.rows import Row
+from mskmri.tools.compare.table import Result, write_tables
+from mskmri.tools.export.graphs import sample_inputs
+
+Split = dict[str, list[Entry]]  # "train", "val" and "test"
+_READING = ("labels", "label_map", "columns", "series", "split_shares")  # they are spent once the splits are fixed
+_VALIDATION_SHARE = 0.15  # of each fold's training patients, for its best epoch, calibration and threshold
+
+
+def compare(
+    dataset_dir: Path,
+    bundle: Path,
+    rows: Sequence[Row],
+    output_dir: Path,
+    *,
+    folds: int | None = None,
+    split: str = "test",
+    ensemble: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+) -> list[Result]:
+    """Writes `comparison.csv`, `.md` and `.html` after every row, and raises `UserError` at the end if any failed."""
+    if (folds is not None and folds < 2) or (ensemble and not folds):
+        raise UserError("--folds needs 2 or more, and --ensemble needs --folds.")
+    overrides = dict(overrides or {})
+    if shared := sorted({key for row in rows for key in row.settings} & {*_READING, "classes", "task"} - {"series"}):
+        raise UserError(
+            f"all rows have the same exams, labels and splits, so give --{shared[0]} once, outside the rows."
+        )
+    first = {key: value for key, value in rows[0].settings.items() if key != "series"}
+    output_folder(output_dir)
+    parser = open_workflow(bundle, "train", rows[0].overlays, dataset_dir=dataset_dir, **(overrides | first)).parser
+    parser.get_parsed_content("listing").checked()
+    cohort = fit_for_training(parser.get_parsed_content("audit"))
+    splits = _folds(cohort, folds, parser.get_parsed_content("seed")) if folds else [_given(cohort, split)]
+    settings = {key: value for key, value in overrides.items() if key not in _READING} | {
+        "classes": tuple(cohort.classes)
+    }
+    patients = dict(zip(map(id, cohort.entries), cohort.groups(), strict=True))
+    scored = [entry for part in splits for entry in part["test"]]
+    is_papers = cohort.listing.layout == "Kim shoulder" or (
+        cohort.listing.layout == "MRNet" and parser["task"] == "acl"
+    )
+    scheme = f"{folds}-fold cross-validation by patient" if folds else f"the {split} split"
+
+    results: list[Result] = []
+    for row in rows:
+        result = Result(row, row.published if is_papers else {})
+        folders = [
+            output_dir / "runs" / row.folder / (f"fold{i + 1}" if folds else "split") for i in range(len(splits))
+        ]
+        try:
+            for folder, part in zip(folders, splits, strict=True):
+                log.info(f"\n{row.name}{f', {folder.name}' if folds else ''}")
+                with _epochs_only():
+                    result.runs.append(_run(bundle, row, folder, part, cohort.classes, settings | row.settings))
+            table = [line for folder in folders for line in read_csv(folder / "eval/predictions.csv")]
+            result.outcomes = Outcomes(
+                cohort.classes,
+                np.array([entry.record.label for entry in scored]),
+                np.array([cohort.classes.index(line["prediction"]) for line in table]),
+                np.array([[float(line[f"p_{name}"]) for name in cohort.classes] for line in table]),
+                np.array([patients[id(entry)] for entry in scored]),
+            )
+            if ensemble:
+                save_ensemble(output_dir / "ensembles" / row.folder, folders)
+        except Exception as error:  # whatever stops one row must not stop the rest
+            result.error = str(user_error_behind(error) or f"{type(error).__name__}: {error}")
+            log.info(f"{row.name} failed: {shorten(result.error, 200)}")
+        results.append(result)
+        text = write_tables(output_dir, results, scheme)
+        gc.collect()
+    log.info(f"\n{text}\nTable and ROC curves: {output_dir / 'comparison.html'}")
+    if failed := [f"{result.row.name}: {result.error}" for result in results if result.error]:
+        raise UserError(
+            bullets(f"{len(failed)} of {len(rows)} rows failed. The same command tries only those again:", failed)
+        )
+    return results
+
+
+@contextmanager
+def _epochs_only() -> Iterator[None]:
+    """Leave out each run's own summary and advice."""
+
+    def is_wanted(message: logging.LogRecord) -> bool:
+        return message.module in ("progress", "run", "runner")
+
+    log.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_wanted)
+
+
+def _given(cohort: Cohort, split: str) -> Split:
+    if not cohort.part(split):
+        raise UserError("the dataset has no test split. Give --folds, or --split val.")
+    return {"train": cohort.part("train"), "val": cohort.part("val"), "test": cohort.part(split)}
+
+
+def _folds(cohort: Cohort, count: int, seed: int) -> list[Split]:
+    """A test split that the dataset itself gives stays out."""
+    pool = [
+        (e, group)
+        for e, group in zip(cohort.entries, cohort.groups(), strict=True)
+        if e.record.split != "test" or not cohort.is_split
+    ]
+
+    def divided(members: list[tuple[Entry, int]], shares: Mapping[Any, float]) -> dict[Any, list[tuple[Entry, int]]]:
+        parts = stratified_split(
+            [entry.record.label or 0 for entry, _ in members], [group for _, group in members], shares, seed
+        )
+        return {name: [member for member, part in zip(members, parts, strict=True) if part == name] for name in shares}
+
+    folds, splits = divided(pool, dict.fromkeys(range(count), 1.0)), []
+    for held_out, test in folds.items():
+        rest = [member for fold, members in folds.items() if fold != held_out for member in members]
+        parts = divided(rest, {"train": 1 - _VALIDATION_SHARE, "val": _VALIDATION_SHARE}) | {"test": test}
+        if any(len({entry.record.label for entry, _ in members}) < len(cohort.classes) for members in parts.values()):
+            raise UserError(f"there are too few patients to have every class in each part of {count} folds. Use fewer.")
+        splits.append({name: [entry for entry, _ in members] for name, members in parts.items()})
+    return splits
+
+
+def _datalist(split: Split, classes: Sequence[str], plane: str, series: str | None) -> dict[str, list[dict[str, Any]]]:
+    def item(entry: Entry) -> dict[str, Any]:
+        record, image = entry.record, entry.record.image.absolute()
+        if record.files:
+            raise UserError(f"{record.exam} shares a folder with other studies. Give each study a folder of its own.")
+        if image.parent.name in PLANES:  # a row may read another of MRNet's planes than the first row does
+            image = image.parent.with_name(plane) / image.name
+        return {
+            "image": str(image),
+            "label": classes[record.label or 0],
+            "patient_id": record.patient,
+            "series": series or record.series,
+        }
+
+    return {name: [item(entry) for entry in entries] for name, entries in split.items()}
+
+
+def _run(
+    bundle: Path, row: Row, folder: Path, split: Split, classes: Sequence[str], settings: Mapping[str, Any]
+) -> dict:
+    config = ConfigParser.load_config_files([bundle / "configs/train.json", *row.overlays]) | settings
+    datalist = _datalist(split, classes, config["plane"], row.settings.get("series"))
+    training = {name: datalist[name] for name in ("train", "val")}
+    trained_key = digest(__version__, config, training, [e.facts.fingerprint for name in training for e in split[name]])
+    scored_key = digest(trained_key, datalist["test"], [entry.facts.fingerprint for entry in split["test"]])
+    state = read_json(path) if (path := folder / "progress.json").exists() else {}
+
+    if state.get("trained") != trained_key:
+        resume = state.get("started") == trained_key
+        for outdated in () if resume else folder.glob("runs/*/*.pt"):
+            outdated.unlink()
+        write_json(path, {"started": trained_key})
+        write_json(table := folder / "training.json", training)
+        began = time.monotonic()
+        run_workflow(bundle, "train", row.overlays, labels=table, output_dir=folder, **{**settings, "resume": resume})
+        state = {"trained": trained_key, "seconds": time.monotonic() - began} | _cost(folder, split["train"])
+        write_json(path, state)
+        for checkpoint in folder.glob("runs/*/*.pt"):  # a table's worth of them would fill the disk
+            checkpoint.unlink()
+    if state.get("scored") != scored_key:
+        write_json(table := folder / "scored.json", {"test": datalist["test"]})
+        options: dict[str, Any] = {"report": False, "allow_overlap": True} | {
+            key: settings[key] for key in ("device",) if key in settings
+        }
+        run_workflow(folder, "evaluate", labels=table, output_dir=folder / "eval", **options)
+        write_json(path, state := state | {"scored": scored_key, "auc": read_json(folder / "eval/metrics.json")["auc"]})
+    else:
+        log.info("Finished earlier.")
+    return state
+
+
+def count_flops(network: torch.nn.Module, *inputs: torch.Tensor) -> int:
+    """A multiplication and an addition are two. The counter knows only the unfused attention."""
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        network.requires_grad_(False)(*inputs)
+    return counter.get_total_flops()
+
+
+def _cost(folder: Path, exams: Sequence[Entry]) -> dict[str, float]:
+    model = Model.in_bundle(folder)
+    network, history = model.network(), model.description["training"]["history"]
+    return {
+        "parameters": sum(parameter.numel() for parameter in network.parameters()),
+        "flops": count_flops(network, *sample_inputs(model, int(np.median([entry.facts.slices for entry in exams])))),
+        "epoch_seconds": float(np.median([epoch["seconds"] for epoch in history])),
+    }

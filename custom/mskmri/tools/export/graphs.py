@@ -1,0 +1,85 @@
+"""Writing TorchScript and ONNX files, and checking each against the PyTorch network."""
+
+from __future__ import annotations
+
+import io
+import json
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+import torch.nn.functional as F
+
+from mskmri.errors import UserError
+from mskmri.inference.runtime import DESCRIPTION, runnable
+from mskmri.model.trained import Model
+
+SLICE_COUNTS = (1, 4, 11)
+TOLERANCE = 1e-4  # of a probability
+_OPSET = 18
+
+
+def sample_inputs(model: Model, slices: int) -> tuple[torch.Tensor, ...]:
+    """A smooth random exam, with one more slice in each further plane."""
+    loader, size = model.description["preprocessing"]["transforms"][0], model.settings["image_size"]
+    lengths = [slices + i for i in range(len(loader.get("planes", [model.plane])))]
+    coarse = torch.rand(1, sum(lengths), 12, 12, generator=torch.Generator().manual_seed(slices))
+    image = F.interpolate(coarse, size, mode="bilinear")[None]
+    return (image, torch.tensor([lengths])) if len(lengths) > 1 else (image,)
+
+
+def write_torchscript(path: Path, network: torch.nn.Module, embedded: Mapping[str, Any]) -> None:
+    """`embedded` maps file names to JSON content, where MONAI and the Deploy SDK look for a bundle's configs."""
+    with warnings.catch_warnings(action="ignore"):
+        script = torch.jit.script(network)
+        torch.jit.save(script, buffer := io.BytesIO(), {name: json.dumps(value) for name, value in embedded.items()})
+    with zipfile.ZipFile(buffer) as source, zipfile.ZipFile(path, "w") as target:
+        for name in source.namelist():
+            if not name.endswith(".debug_pkl"):  # these hold the paths of this machine's source files
+                target.writestr(f"{path.stem}/{name.partition('/')[2]}", source.read(name))
+
+
+def write_onnx(path: Path, network: torch.nn.Module, model: Model) -> None:
+    inputs = sample_inputs(model, 2)
+    names = ["image", "lengths"][: len(inputs)]
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            network,
+            inputs,
+            path,
+            input_names=names,
+            output_names=["logits"],
+            dynamic_axes={"image": {2: "slices"}},
+            opset_version=_OPSET,
+            dynamo=False,  # a few seconds, where the newer exporter takes a minute for a ViT
+        )
+    describe_onnx(path, model.description)
+
+
+def describe_onnx(path: Path, description: Mapping[str, Any]) -> None:
+    graph = onnx.load(path)
+    onnx.helper.set_model_props(graph, {DESCRIPTION: json.dumps(description)})
+    onnx.save(graph, path)
+
+
+@torch.no_grad()
+def verify(model: Model, paths: list[Path]) -> dict[str, float]:
+    """Each file's largest difference in probability from the network as it was trained.
+
+    Raises:
+        UserError: one is beyond `TOLERANCE`.
+    """
+    network, samples = model.network(), [sample_inputs(model, count) for count in SLICE_COUNTS]
+    expected = torch.cat([network(*inputs).softmax(dim=1) for inputs in samples])
+    differences = {}
+    for path in paths:
+        exported = runnable(model, path)
+        found = torch.cat([exported(*inputs).softmax(dim=1) for inputs in samples])
+        differences[path.name] = difference = float((found - expected).abs().max())
+        if not difference <= TOLERANCE:
+            raise UserError(f"{path.name} differs from the PyTorch model by {difference:.2g}, so nothing was exported.")
+    return differences

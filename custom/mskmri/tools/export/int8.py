@@ -1,0 +1,109 @@
+"""Int8 export: ranges from training exams, and the cost measured on validation exams."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime.quantization as quantization
+import torch
+
+from mskmri.console import progress
+from mskmri.datasets.prepared import PreparedExam, Refusal, prepare
+from mskmri.datasets.records import Record
+from mskmri.errors import UserError
+from mskmri.inference.runtime import runnable
+from mskmri.inference.selection import list_for_evaluation
+from mskmri.model.trained import Model
+from mskmri.training.validation import auc_of
+
+_CALIBRATION_EXAMS = 32
+_CALIBRATION_SLICES = 8  # from each plane of each, because calibration keeps every layer's output
+# Seven-bit weights cannot overflow on processors without VNNI, so the file gives the same answers on all.
+_WEIGHTS: dict[str, Any] = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
+
+
+def splits_of(model: Model, dataset_dir: Path, labels: Path | None) -> tuple[list[Record], list[Record]]:
+    train, val = (
+        list_for_evaluation(model, dataset_dir, labels=labels, split=name).checked() for name in ("train", "val")
+    )
+    if val.split != "val" or len({record.label for record in val.records}) < len(model.classes):
+        raise UserError(
+            f"{val.source} has no val split with every class. Give the dataset that the model was trained on."
+        )
+    return train.records, val.records
+
+
+def _prepared(model: Model, records: Sequence[Record], title: str) -> Iterator[PreparedExam]:
+    preprocessing = model.preprocessing()
+    for record in progress(records, title):
+        if isinstance(exam := prepare(preprocessing, record), Refusal):
+            raise UserError(f"{record.image}: {exam.reason}")
+        yield exam
+
+
+class _Samples(quantization.CalibrationDataReader):
+    def __init__(self, model: Model, records: Sequence[Record]) -> None:
+        self.exams = _prepared(model, records[:: -(-len(records) // _CALIBRATION_EXAMS)], "Calibrating")
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        if (exam := next(self.exams, None)) is None:
+            return None
+        planes = [
+            plane[:, :: -(-plane.shape[1] // _CALIBRATION_SLICES)] for plane in exam.image.split(exam.facts.lengths, 1)
+        ]
+        lengths = {"lengths": np.array([[plane.shape[1] for plane in planes]])} if len(planes) > 1 else {}
+        return {"image": torch.cat(planes, dim=1)[None].numpy(), **lengths}
+
+
+def _convolutional_nodes(graph: Any) -> list[str]:
+    """The convolutions, and what lies between them and can stay in eight bits."""
+    names, outputs = [], set[str]()
+    for node in graph.node:
+        if node.op_type == "Conv" or (node.op_type in ("Relu", "Add", "MaxPool") and outputs.issuperset(node.input)):
+            names.append(node.name)
+            outputs.update(node.output)
+    return names
+
+
+def quantise(source: Path, target: Path, model: Model, train: Sequence[Record], *, transformer: bool) -> None:
+    """A CNN gets fixed ranges from `train`. A transformer's vary too much, so it finds them as it runs."""
+    logging.disable(logging.WARNING)  # advice about its own options
+    try:
+        graph = onnx.load(source).graph
+        if transformer:
+            nodes = [node.name for node in graph.node if node.op_type == "MatMul" and "/blocks" in node.name]
+            quantization.quantize_dynamic(source, target, ["MatMul"], nodes_to_quantize=nodes, **_WEIGHTS)
+        else:
+            quantization.quantize_static(
+                source,
+                target,
+                _Samples(model, train),
+                op_types_to_quantize=["Conv", "Relu", "Add", "MaxPool"],
+                nodes_to_quantize=_convolutional_nodes(graph),
+                activation_type=quantization.QuantType.QUInt8,
+                extra_options={"CalibMovingAverage": True},
+                **_WEIGHTS,
+            )
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@torch.no_grad()
+def measure(path: Path, model: Model, val: Sequence[Record]) -> dict[str, Any]:
+    networks = runnable(model), runnable(model, path)
+    rows = [torch.cat([network(*exam.inputs) for network in networks]) for exam in _prepared(model, val, "Validating")]
+    exact, rounded = torch.stack(rows, dim=1)
+    labels = torch.tensor([record.label for record in val])
+    p, q = exact.softmax(dim=1).numpy(), rounded.softmax(dim=1).numpy()
+    return {
+        "exams": len(val),
+        "auc_float": auc_of(exact, labels),
+        "auc": auc_of(rounded, labels),
+        "largest_change": float(np.abs(p - q).max()),
+        "flipped_decisions": int((model.decision(p) != model.decision(q)).sum()),
+    }

@@ -1,0 +1,160 @@
+import json
+import pickle
+from collections import Counter
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from mskmri import list_dataset
+from mskmri.datasets.splits import stratified_split
+from tests.helpers import refusal, stack
+
+CLASSES = ["intact", "torn"]
+CLEAN = "image,label,patient_id\nscans/0007.npy,1,Zoë\nscans/0010.npy,0,b\n"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "scans").mkdir()
+    for name in ("0007", "0010"):
+        np.save(tmp_path / f"scans/{name}.npy", stack())
+    return tmp_path
+
+
+def listed(folder, classes=CLASSES, **options):
+    records = list_dataset(folder, classes, **options).checked().records
+    return [(record.image.name, record.label, record.patient) for record in records]
+
+
+EXPECTED = [("0007.npy", 1, "Zoë"), ("0010.npy", 0, "b")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        *(
+            text.encode()
+            for text in (
+                CLEAN.replace(",", ";"),
+                CLEAN.replace("\n", "\r\n"),
+                CLEAN.replace("\n", "\r"),
+                CLEAN.replace("image,label,patient_id", "Image,LABEL,Patient ID"),
+                CLEAN.replace(",", " , "),
+                CLEAN.replace("\n", "\n,,\n\n"),
+                "Knee study, 2024\n\n" + CLEAN,
+                "sep=;\n" + CLEAN.replace(",", ";"),
+                CLEAN.replace(",1,", ",1.0,").replace(",0,", ",0.0,"),
+                CLEAN.replace(",1,", ",Torn,").replace(",0,", ",INTACT,"),
+                CLEAN.replace("/", "\\"),
+                CLEAN.replace(".npy", ""),
+                CLEAN.replace("0007.npy", "7"),
+                CLEAN.replace("\n", ",\n"),
+                CLEAN + "scans/0007.npy,1,Zoë",
+            )
+        ),
+    ],
+)
+def test_tables_as_people_save_them(folder, content):
+    (folder / "labels.csv").write_bytes(content)
+    assert listed(folder) == EXPECTED
+
+
+def test_xlsx_with_other_column_names(folder):
+    book = openpyxl.Workbook()
+    for row in (["Export"], [], ["File", "Diagnosis", "Who"], ["scans/0007", 2.0, "Zoë"], ["scans/0010.npy", 0, "b"]):
+        book.active.append(row)
+    book.save(folder / "study.xlsx")
+    columns = {"image": "File", "label": "Diagnosis", "patient_id": "Who"}
+    assert listed(folder, labels="study.xlsx", columns=columns, label_map={2: "torn"}) == EXPECTED
+    assert "--columns" in refusal(listed, folder, labels="study.xlsx")
+
+
+def test_an_unclosed_quote_loses_no_row(folder):
+    (folder / "labels.csv").write_text('image,label,notes\nscans/0007,1,"big tear\nscans/0010,0,fine\n')
+    assert "row 2: a quotation mark" in refusal(listed, folder)
+    (folder / "labels.csv").write_text('image,label,notes\nscans/0007,1,"big\ntear"\nscans/0010,0,5" scar\n')
+    assert len(listed(folder)) == 2
+
+
+def test_usual_other_names_for_patient_and_split(folder):
+    (folder / "labels.csv").write_text("image,label,participant_id,Set\nscans/0007,1,a,train\nscans/0010,0,b,test")
+    assert [(r.patient, r.split) for r in list_dataset(folder, CLASSES).records] == [("a", "train"), ("b", "test")]
+
+
+def test_monai_datalist(folder):
+    content = {
+        "training": [{"image": "scans/0007.npy", "label": 1}],
+        "validation": [{"image": "scans/0010.npy", "label": 0}],
+    }
+    (folder / "datalist.json").write_text(json.dumps(content))
+    assert [(r.label, r.split) for r in list_dataset(folder, CLASSES).checked().records] == [(1, "train"), (0, "val")]
+
+
+def test_all_problems_are_listed_at_once_by_row(folder):
+    rows = ["image,label", "scans/0007.npy,", "scans/0010.npy,maybe", "gone.npy,1", "scans/0010,0", "scans/10,1"]
+    (folder / "labels.csv").write_text("\n".join(rows))
+    message = refusal(listed, folder)
+    assert all(part in message for part in ("row 2", "empty", "row 3", "'maybe'", "row 4", "gone.npy", "two labels"))
+
+
+def test_mrnet_has_the_papers_split(tmp_path):
+    for split, names in (("train", ["0000", "0007"]), ("valid", ["1130"])):
+        for plane in ("sagittal", "axial"):
+            (tmp_path / split / plane).mkdir(parents=True)
+            for name in names:
+                np.save(tmp_path / split / plane / f"{name}.npy", stack())
+        for task, label in (("acl", 0), ("meniscus", 1)):
+            (tmp_path / f"{split}-{task}.csv").write_text("".join(f"{name},{label}\n" for name in names))
+    listing = list_dataset(tmp_path, CLASSES, plane="axial", task="meniscus").checked()
+    assert [(r.exam, r.label, r.split) for r in listing.records] == [
+        ("train/axial/0000.npy", 1, "train"),
+        ("train/axial/0007.npy", 1, "train"),
+        ("valid/axial/1130.npy", 1, "test"),
+    ]
+    assert round(listing.validation_share * 1130) == 120
+
+
+def test_kims_shoulder_set(tmp_path):
+    for name, number in (("Normal", 3), ("Partial-thickness tear", 12), ("Full-thickness tear", 457)):
+        (folder := tmp_path / "Total_RCT_dataset" / name / str(number)).mkdir(parents=True)
+        for i in range(2):
+            Image.fromarray(stack()[i]).save(folder / f"{i}.png")
+    (tmp_path / "mri_testset.txt").write_text("../Total_RCT_dataset/Full-thickness tear/457 2\n")
+    records = list_dataset(tmp_path, ["normal", "partial", "full"]).checked().records
+    assert {(r.image.name, r.label, r.split) for r in records} == {
+        ("3", 0, "train"),
+        ("12", 1, "train"),
+        ("457", 2, "test"),
+    }
+
+
+def test_kneemri_groups_repeated_exams_and_counts_both_grades_as_torn(tmp_path):
+    (tmp_path / "vol01").mkdir()
+    rows = ["examId,seriesNo,aclDiagnosis,volumeFilename"]
+    for exam, series, grade in ((11, 5, 0), (12, 5, 1), (12, 8, 2)):
+        (tmp_path / f"vol01/{exam}-{series}.pck").write_bytes(pickle.dumps(stack()))
+        rows.append(f"{exam},{series},{grade},{exam}-{series}.pck")
+    (tmp_path / "metadata.csv").write_text("\n".join(rows))
+    assert listed(tmp_path) == [("11-5.pck", 0, "11"), ("12-5.pck", 1, "12"), ("12-8.pck", 1, "12")]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 3)), min_size=30, max_size=120), st.integers(0, 99))
+def test_splits_keep_patients_whole_and_classes_in_proportion(patients, seed):
+    labels = [label for label, exams in patients for _ in range(exams)]
+    groups = [patient for patient, (_, exams) in enumerate(patients) for _ in range(exams)]
+    shares = {"train": 0.7, "val": 0.15, "test": 0.15}
+    parts = stratified_split(labels, groups, shares, seed)
+    assert parts == stratified_split(labels, groups, shares, seed)
+    assert len(set(zip(groups, parts, strict=True))) == len(patients)
+    counts = Counter(zip(labels, parts, strict=True))
+    for label, total in Counter(labels).items():
+        if sum(own == label for own, _ in patients) >= 3:
+            assert all(0 < counts[label, part] <= share * total + 4 for part, share in shares.items())

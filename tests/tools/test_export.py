@@ -1,0 +1,121 @@
+import io
+import json
+import os
+import re
+import shutil
+import sys
+import zipfile
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from monai.data import load_net_with_metadata
+
+import mskmri
+from mskmri.cli import main
+from mskmri.tools.export import graphs, int8
+from tests.helpers import KNEE, ROOT, SHOULDER, infer, oblique_study, probabilities, read_rows, refusal, shell
+
+
+def test_every_file_gives_the_bundles_probabilities(bundle, tmp_path):
+    study = oblique_study(tmp_path / "study", mskmri.Model.in_bundle(bundle).plane)
+    expected = infer(bundle, study, tmp_path / "out")
+    untrained = KNEE if "knee" in bundle.name else SHOULDER
+    for source, name in ((bundle, "model.ts"), (bundle, "model.onnx"), (untrained, "model.onnx")):
+        rows = infer(source, study, tmp_path / "out", model=bundle / "models" / name)
+        np.testing.assert_allclose(probabilities(rows), probabilities(expected), atol=1e-4)
+        assert rows[0]["prediction"] == expected[0]["prediction"]
+
+
+def test_the_files_run_without_mskmri_at_any_slice_count(bundle):
+    script, metadata, extra = load_net_with_metadata(
+        str(bundle / "models/model.ts"), more_extra_files=["inference.json", "model.json"]
+    )
+    session, model = onnxruntime.InferenceSession(bundle / "models/model.onnx"), mskmri.Model.in_bundle(bundle)
+    for count in (1, 17, 61):
+        expected = model.network()(image := torch.rand(1, 1, count, 32, 32)).softmax(1).detach()
+        np.testing.assert_allclose(script(image).softmax(1).detach(), expected, atol=1e-4)
+        np.testing.assert_allclose(
+            torch.tensor(session.run(None, {"image": image.numpy()})[0]).softmax(1), expected, atol=1e-4
+        )
+    assert metadata["network_data_format"]["inputs"]["image"]["spatial_shape"] == ["*", 32, 32]
+    assert json.loads(extra["inference.json"])["preprocessing"]["transforms"][-1]["size"] == 32
+    assert json.loads(extra["model.json"])["threshold"] == model.decision.threshold
+
+
+def contents(source):
+    with zipfile.ZipFile(source) as archive:
+        for name in archive.namelist():
+            content = archive.read(name)
+            yield from contents(io.BytesIO(content)) if content[:2] == b"PK" else [(name, content)]
+
+
+def test_the_archive_holds_no_patient_exam_or_path(own_knee, binary_data):
+    config = own_knee / "configs/train.json"
+    config.write_text(
+        config.read_text().replace('"dataset_dir": null', f'"dataset_dir": "{binary_data}", "mine": ["{binary_data}"]')
+    )
+    assert main(["export", str(own_knee)]) == 0
+    private = [str(binary_data.parent), str(ROOT), sys.prefix, r"p0-\d", r"00\d\d\.npy"]
+    for name, content in contents(own_knee / "export/knee_acl_tslice.zip"):
+        assert name.startswith("mskmri") or not re.search("|".join(private).encode(), content), name
+    card = (own_knee / "export/model_card.md").read_text()
+    assert "| train | 8 | 8 | 16 |" in card and "test_resnet" in card and "Research only" in card
+
+
+def test_the_archive_works_from_its_own_wheel(knee, binary_data, tmp_path):
+    shutil.unpack_archive(knee / "export/knee_acl_tslice.zip", tmp_path)
+    (wheel,) = tmp_path.glob("knee_acl_tslice/wheels/*.whl")
+    assert (
+        shell("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel).returncode == 0
+    )
+    script = f"""
+import monai.bundle, mskmri.cli
+assert mskmri.__file__.startswith({str(tmp_path)!r})
+assert mskmri.cli.main(["init", "shoulder_rct_pavit", "fresh"]) == 0
+monai.bundle.run(config_file="knee_acl_tslice/configs/inference.json", dataset_dir={str(binary_data)!r}, explain=True)
+"""
+    done = shell("-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+    assert done.returncode == 0, done.stderr
+    found = probabilities(read_rows(tmp_path / "predictions/predictions.csv"))
+    np.testing.assert_allclose(found, probabilities(infer(knee, binary_data, tmp_path / "out")), atol=1e-5)
+    assert {"train.json", "recommended.json"} <= {path.name for path in (tmp_path / "fresh/configs").iterdir()}
+
+
+def test_a_file_that_disagrees_is_not_written(own_knee, monkeypatch, capsys):
+    def write_onnx(path, network, model, original=graphs.write_onnx):
+        network.calibration.bias[0] += 0.5
+        original(path, network, model)
+
+    monkeypatch.setattr(graphs, "write_onnx", write_onnx)
+    (own_knee / "models/model.onnx").unlink()
+    assert main(["export", str(own_knee)]) == 1 and "model.onnx differs" in capsys.readouterr().err
+    assert not (own_knee / "models/model.onnx").exists()
+
+
+def test_int8_is_measured_and_written_into_the_card(bundle, binary_data, graded_data, tmp_path):
+    data, copy = binary_data if "knee" in bundle.name else graded_data, shutil.copytree(bundle, tmp_path / "bundle")
+    assert main(["export", str(copy), "--int8"]) == 1
+    assert main(["export", str(copy), "--int8", "--dataset_dir", str(data), "--max_auc_loss", "0.2"]) == 0
+    options = {"workflow": "evaluate", "split": "val", "report": False}
+    exact = probabilities(infer(copy, data, tmp_path / "a", **options))
+    change = np.abs(probabilities(infer(copy, data, tmp_path / "b", model="model.int8.onnx", **options)) - exact).max()
+    stated = re.search(r"probability is ([\d.]+);", (copy / "export/model_card.md").read_text())[1]
+    assert 0 < change < 0.3 and float(stated) == pytest.approx(change, abs=1e-4)
+    assert (copy / "models/model.int8.onnx").stat().st_size < 0.7 * (copy / "models/model.onnx").stat().st_size
+
+
+def test_int8_that_loses_too_much_is_refused(own_knee, binary_data, monkeypatch, capsys):
+    def quantise(source, target, *_, **__):
+        model = mskmri.Model.in_bundle(own_knee)
+        (network := model.network()).calibration.scale *= -1
+        graphs.write_onnx(target, network, model)
+
+    monkeypatch.setattr(int8, "quantise", quantise)
+    assert main(["export", str(own_knee), "--int8", "--dataset_dir", str(binary_data)]) == 1
+    assert "--max_auc_loss" in capsys.readouterr().err and not (own_knee / "models/model.int8.onnx").exists()
+
+
+def test_another_models_file_is_refused(knee, shoulder, binary_data, tmp_path):
+    assert "stale" in refusal(infer, knee, binary_data, tmp_path, model=shoulder / "models/model.onnx")
