@@ -21,10 +21,10 @@ def silence():
     logging.getLogger("mskmri").addFilter(lambda _: False)
 
 
-def brain_slabs():
+def real_data(name):
     if "MSKMRI_TEST_DATA" not in os.environ:
-        sys.exit("Skipped: MSKMRI_TEST_DATA does not name the folder that holds brain-slabs.")
-    return Path(os.environ["MSKMRI_TEST_DATA"], "brain-slabs")
+        sys.exit(f"Skipped: MSKMRI_TEST_DATA does not name the folder that holds {name}.")
+    return Path(os.environ["MSKMRI_TEST_DATA"], name).resolve()
 
 
 def texture(shape, seed):

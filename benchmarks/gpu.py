@@ -50,7 +50,7 @@ def main():
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
             run_workflow(bundle, "train", output_dir=Path(scratch, "out"), **options)
-            ours = mskmri.Model.in_bundle(Path(scratch, "out")).description["training"]["history"][-1]["seconds"]
+            ours = mskmri.Model.in_bundle(Path(scratch, "out")).description.training.history[-1]["seconds"]
         exams, aim = PAPERS_EPOCH[joint]
         paces = (f"{arguments.exams / seconds:.1f}" for seconds in (theirs, ours))
         memory = f"{torch.cuda.max_memory_allocated() / 1e9:.1f}" if on_gpu else ""

@@ -14,8 +14,8 @@ from scipy.ndimage import distance_transform_edt
 import mskmri
 from benchmarks.common import header, row
 from mskmri.datasets.prepared import prepare
-from mskmri.inference.explain.grid import on_own_grid
-from mskmri.model.trained import build
+from mskmri.model.building import build
+from mskmri.reports.grid import on_own_grid
 
 PIXELS = 8
 
@@ -35,7 +35,7 @@ def is_hit(mask, axis, place):
 def randomised(model):
     """The same architecture, with no layer left at zero, where no gradient would pass."""
     torch.manual_seed(0)
-    network = build(model.description["network"]).eval()
+    network = build(model.description.network).eval()
     for parameter in network.parameters():
         if not parameter.any():
             torch.nn.init.normal_(parameter, std=0.05)

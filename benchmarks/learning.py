@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import mskmri
-from benchmarks.common import BUNDLES, brain_slabs, header, row, verdict, workflow
+from benchmarks.common import BUNDLES, header, real_data, row, verdict, workflow
 from mskmri.datasets.prepared import prepare
 from mskmri.files import read_json
 from mskmri.reports.metrics import Outcomes, summarise, with_interval
@@ -31,13 +31,15 @@ def uncalibrated(bundle, data):
         model.preprocessing(),
         mskmri.list_for_evaluation(model, data).records,
     )
-    logits = torch.cat([network.logits(prepare(steps, record).image.transpose(0, 1), None) for record in records])
+    logits = torch.cat(
+        [network.uncalibrated(prepare(steps, record).image.transpose(0, 1), None)[0] for record in records]
+    )
     p, labels = logits.double().softmax(dim=1).numpy(), np.array([record.label for record in records])
     return summarise(Outcomes(model.classes, labels, p.argmax(axis=1), p, np.arange(len(p))), count=0)
 
 
 def main():
-    data, output = brain_slabs(), Path(sys.argv[1])
+    data, output = real_data("brain-slabs"), Path(sys.argv[1])
     header(
         "Run",
         "Validation AUC",
@@ -52,7 +54,7 @@ def main():
         seconds, _ = workflow(BUNDLES[joint], "train", *overlays, output_dir=bundle, **options, **overrides)
         workflow(bundle, "evaluate", dataset_dir=data, output_dir=output / f"{name}_eval")
         test, raw = read_json(output / f"{name}_eval/metrics.json"), uncalibrated(bundle, data)
-        aucs = mskmri.Model.in_bundle(bundle).description["validation"]["auc"], test["auc"]
+        aucs = mskmri.Model.in_bundle(bundle).finding.validation.auc, test["auc"]
         cells = [verdict(auc, target, 3) if target else f"{auc:.3f}" for auc, target in zip(aucs, targets, strict=True)]
         effect = ", ".join(f"{raw[key]:.3f} to {test[key]:.3f}" for key in ("auc", "log_loss", "calibration_error"))
         row(name, *cells, with_interval(test, "auc"), effect, f"{seconds:.0f}")

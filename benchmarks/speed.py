@@ -65,7 +65,7 @@ def training(joint, folder, peak):
     (theirs, _), their_memory = with_memory(lambda: next(plain.train(reference, data / "labels.csv", 1)))
     _, memory = with_memory(lambda: run_workflow(BUNDLES[joint], "train", output_dir=folder / "bundle", **options))
     model = mskmri.Model.in_bundle(folder / "bundle")
-    ours = model.description["training"]["history"][0]["seconds"]
+    ours = model.description.training.history[0]["seconds"]
     report(
         joint, "epoch", theirs, ours, (their_memory, memory), exam_flops(joint, model) * (3 * TRAIN + VAL) / ours / peak
     )

@@ -6,7 +6,7 @@ Usage: python -m benchmarks.systems OUTPUT [ablation] [ablation_phantoms] [archi
 import sys
 from pathlib import Path
 
-from benchmarks.common import brain_slabs
+from benchmarks.common import real_data
 from mskmri.cli import main as mskmri
 from mskmri.datasets.phantoms import write_phantoms
 from mskmri.io.geometry import PLANES
@@ -35,9 +35,9 @@ RECIPES += [f"fast+{addition}" for addition in ("gated_attention", "slice_transf
 
 def arguments(name, output):
     if name == "ablation":
-        return [brain_slabs(), "--set", "knee_ablation", *SMALL]
+        return [real_data("brain-slabs"), "--set", "knee_ablation", *SMALL]
     if name == "recipes":
-        return [brain_slabs(), "--folds", "3", "--rows", *RECIPES]
+        return [real_data("brain-slabs"), "--folds", "3", "--rows", *RECIPES]
     if name == "ablation_phantoms":
         data = write_phantoms(output / "rare", "knee", [123, 27], size=128, shares=(0.4, 0.2, 0.4))
         return [data, "--set", "knee_ablation", *SMALL]

@@ -9,7 +9,7 @@ from pathlib import Path
 from ignite.engine import Events
 
 from benchmarks import plain
-from benchmarks.common import BUNDLES, brain_slabs, header, row, silence, verdict
+from benchmarks.common import BUNDLES, header, real_data, row, silence, verdict
 from mskmri.config.workflows import find_overlay, open_workflow
 
 PLAIN = {"knee": ("labels.csv", 2, 5, {"rate": 3e-5}), "shoulder": ("grades.csv", 3, 2, {})}
@@ -34,7 +34,7 @@ def main():
     header("Bundle", "Plain: best AUC", "Plain (s)", "Overlay", "Ours to that AUC (s)", "Ratio", "Ours: best AUC")
     for joint in sys.argv[1:] or BUNDLES:
         name, classes, epochs, options = PLAIN[joint]
-        table = brain_slabs() / name
+        table = real_data("brain-slabs") / name
         seconds, aucs = zip(*plain.train(plain.NETWORKS[joint](classes, 128), table, epochs, **options), strict=True)
         theirs = list(accumulate(seconds))[aucs.index(max(aucs))]
         print("plain:", ", ".join(f"{a:.3f} ({s:.0f} s)" for s, a in zip(seconds, aucs, strict=True)), file=sys.stderr)

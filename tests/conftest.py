@@ -20,14 +20,14 @@ def private_folders(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def binary_data(tmp_path_factory):
-    splits = ["train"] * 16 + ["val"] * 8 + ["test"] * 8
-    return write_arrays(tmp_path_factory.mktemp("binary"), [0, 1] * 16, splits)
+    splits = ["train"] * 16 + ["val"] * 8 + ["test"] * 8 + ["val"] * 8
+    return write_arrays(tmp_path_factory.mktemp("binary"), [0, 1] * 20, splits)
 
 
 @pytest.fixture(scope="session")
 def graded_data(tmp_path_factory):
-    splits = ["train"] * 18 + ["val"] * 9 + ["test"] * 9
-    return write_arrays(tmp_path_factory.mktemp("graded"), [0, 1, 2] * 12, splits, seed=1)
+    splits = ["train"] * 18 + ["val"] * 9 + ["test"] * 9 + ["val"] * 9
+    return write_arrays(tmp_path_factory.mktemp("graded"), [0, 1, 2] * 15, splits, seed=1)
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,9 @@ def shared_data(name):
 
 
 def train(bundle, data, output, *overlays, **overrides):
-    settings = {"image_size": 32, "epochs": 1, "pretrained": False} | TINY.get(bundle, {}) | overrides
+    settings = (
+        {"image_size": 32, "epochs": 1, "pretrained": False, "accept": "unproven"} | TINY.get(bundle, {}) | overrides
+    )
     settings = {key: value for key, value in settings.items() if value is not None}
     run_workflow(
         bundle, "train", [OVERLAYS / f"{o}.json" for o in overlays], dataset_dir=data, output_dir=output, **settings
@@ -45,7 +47,8 @@ def train(bundle, data, output, *overlays, **overrides):
 
 
 def infer(bundle, data, output, workflow="inference", **overrides):
-    run_workflow(bundle, workflow, dataset_dir=data, output_dir=output, **overrides)
+    """Most tests score pictures that their tiny model has never seen. Those of the guard give `accept=""`."""
+    run_workflow(bundle, workflow, dataset_dir=data, output_dir=output, **{"accept": "all"} | overrides)
     return read_rows(output / "predictions.csv")
 
 

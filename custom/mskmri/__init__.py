@@ -9,7 +9,7 @@ import importlib
 import os
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Dependencies that would otherwise report their use over the network.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -19,7 +19,7 @@ _EXPORTS = {
     "errors": "UserError",
     "distributed": "join_process_group leave_process_group process_device",
     "io.exam": "read_exam",
-    "io.series": "SeriesRules",
+    "io.series.choice": "SeriesRules",
     "datasets.layouts": "list_dataset list_unlabelled",
     "datasets.prepared": "ExamDataset",
     "datasets.loading": "exam_loader",
@@ -39,12 +39,12 @@ _EXPORTS = {
     "config.overrides": "configure recipe",
     "model.decision": "OperatingPoint",
     "model.trained": "Model trained_network",
-    "model.store": "require_writable",
+    "model.guard": "Guard",
     "training.data": "CachedExams EmbeddingCache EmbedExams ExamBatches SeedEpochs",
     "training.step": "PackedStep Scores mixed_precision pack parameter_groups",
     "training.validation": "ValidationAUC",
     "training.publish": "Publisher starting_weights",
-    "training.run": "Run",
+    "training.run": "Run run_folder",
     "training.progress": "Progress",
     "inference.predict": "Predictor",
     "inference.selection": "list_for_evaluation Overlap",

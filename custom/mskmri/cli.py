@@ -14,9 +14,10 @@ from typing import Any
 
 from mskmri import __version__
 from mskmri.config.workflows import BUNDLES, find_bundle, find_overlay, init_bundle, override_value
-from mskmri.errors import UserError, user_error_behind
+from mskmri.errors import Cause, UserError, user_error_behind
 
 Arguments = argparse.Namespace
+_ACCEPT = f"score in spite of these, with a note: all, or some of {','.join(Cause)}"
 _OVERRIDES = "Any other --name value is passed on to the bundle's training config, such as --epochs 5."
 
 
@@ -25,6 +26,15 @@ def _require(module: str, extra: str) -> None:
         raise UserError(
             f"{extra} is not set up here. Run `mskmri install {extra}`, or `make {extra}-env` in a checkout."
         )
+
+
+def _accepted(text: str) -> tuple[str, ...]:
+    from mskmri.config.values import causes
+
+    try:
+        return causes(text)
+    except ValueError as error:
+        raise UserError(f"--accept needs {error}, and was given {text!r}.") from None
 
 
 def _demo(arguments: Arguments) -> None:
@@ -53,15 +63,11 @@ def _check(arguments: Arguments) -> None:
 def _threshold(arguments: Arguments) -> None:
     from mskmri.model.decision import OperatingPoint
     from mskmri.model.saving import set_threshold
-    from mskmri.model.trained import Model
+    from mskmri.training.publish import verdict
 
-    model = Model.in_bundle(arguments.bundle).require_trained()
-    point = OperatingPoint(
-        model.classes, arguments.operating_point, arguments.operating_class, arguments.target_sensitivity
-    )
-    print(
-        f"It now predicts {set_threshold(model, point).decision.describe(model.classes)}. Export it again if you had."
-    )
+    rule = arguments.operating_point, arguments.operating_class, arguments.target_sensitivity
+    model = set_threshold(arguments.bundle, lambda classes: OperatingPoint(classes, *rule))
+    print(f"{verdict(model.finding)}\nExport it again if you had.")
 
 
 def _export(arguments: Arguments) -> None:
@@ -77,7 +83,12 @@ def _deploy(arguments: Arguments) -> None:
     from mskmri.apps.deploy import run_application
 
     run_application(
-        arguments.model, arguments.input, arguments.output, series=arguments.series, explain=arguments.explain
+        arguments.model,
+        arguments.input,
+        arguments.output,
+        series=arguments.series,
+        explain=arguments.explain,
+        accept=_accepted(arguments.accept),
     )
 
 
@@ -86,7 +97,13 @@ def _label(arguments: Arguments) -> None:
     from mskmri.apps.label.server import serve
 
     serve(
-        arguments.bundles, arguments.studies, arguments.host, arguments.port, arguments.labels_dir, arguments.overrides
+        arguments.bundles,
+        arguments.studies,
+        arguments.host,
+        arguments.port,
+        arguments.labels_dir,
+        arguments.overrides,
+        _accepted(arguments.accept),
     )
 
 
@@ -140,7 +157,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(_threshold, "choose another operating point for a trained bundle, on its validation scores")
     add("bundle", type=Path)
-    add("--operating_point", choices=["accuracy", "youden", "sensitivity"], required=True)
+    add("--operating_point", choices=["youden", "accuracy", "sensitivity"], required=True)
     add("--target_sensitivity", type=float, default=0.9, help="(default: 0.9)")
     add("--operating_class", help="the class that the threshold is for, where there are more than two")
 
@@ -156,6 +173,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--input", "-i", type=Path, help="a study, or a folder of studies")
     add("--output", "-o", type=Path)
     add("--series", help="a series' number or description, in place of the bundle's rules")
+    add("--accept", default=os.environ.get("MSKMRI_ACCEPT", ""), help=_ACCEPT)
     explain = {"nargs": "?", "const": "true", "default": os.environ.get("MSKMRI_EXPLAIN", "false")}
     add("--explain", type=lambda word: word.lower() in ("true", "1", "yes"), help="add a series of heatmaps", **explain)
 
@@ -164,6 +182,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--studies", required=True, help="a folder of exams, or a DICOMweb URL")
     add("--host", default="127.0.0.1", help="(default: 127.0.0.1; the server has no login)")
     add("--port", type=int, default=8000, help="(default: 8000)")
+    add("--accept", default="", help=_ACCEPT)
     add("--labels_dir", type=Path, help="where labels are kept (default: STUDIES/labels, or your user data folder)")
 
     add = command(_compare, "train several systems on the same splits, and tabulate them", _OVERRIDES)
@@ -190,6 +209,8 @@ def _overrides(words: Sequence[str], parser: argparse.ArgumentParser) -> dict[st
         if word.startswith("--") and parser.epilog == _OVERRIDES:
             name, equals, text = word[2:].partition("=")
             name = name.replace("-", "_")
+            if name in overrides and name in ("columns", "label_map"):
+                parser.error(f"--{name} is given twice. Give all its pairs at once, as in --{name} a=b,c=d.")
             overrides[name], key = (override_value(name, text), None) if equals else (True, name)
         elif key:
             overrides[key], key = override_value(key, word), None

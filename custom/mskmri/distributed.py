@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from mskmri.errors import UserError
+from mskmri.errors import UserError, user_error_behind
 
 T = TypeVar("T")
 
@@ -40,8 +40,10 @@ def on_first_process(action: Callable[[], T]) -> T:
     if rank() == 0:
         try:
             outcome[0] = action()
-        except UserError as error:
-            outcome[0] = error
+        except Exception as error:
+            if (cause := user_error_behind(error)) is None:
+                raise
+            outcome[0] = UserError(str(cause))
     dist.broadcast_object_list(outcome)
     if isinstance(outcome[0], UserError):
         raise outcome[0]

@@ -12,9 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mskmri.errors import UserError
-
-OUTPUT_MARKER = ".mskmri-output"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -22,29 +19,18 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block has finished."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
+    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name[-60:]}")
     try:
         yield scratch
         if durable:
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
     finally:
         scratch.unlink(missing_ok=True)
-
-
-def output_folder(folder: str | os.PathLike) -> Path:
-    """Make `folder`. If it is new, mark it, so that results written among exams are never taken for exams."""
-    folder = Path(folder)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not any(folder.iterdir()):
-            (folder / OUTPUT_MARKER).touch()
-    except OSError as error:
-        raise UserError(
-            f"nothing can be written to {folder} ({error.strerror}). Choose another output folder."
-        ) from None
-    return folder
 
 
 def write_json(path: Path, content: Any, *, private: bool = False) -> None:

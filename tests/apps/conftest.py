@@ -42,7 +42,7 @@ def program(name):
 
 @pytest.fixture
 def orthanc(tmp_path_factory):
-    """The URL of an empty Orthanc with DICOMweb."""
+    """The URL of an empty Orthanc with DICOMweb, which answers a search with a few results at most."""
     plugins = list(Path("/usr/share/orthanc/plugins").glob("libOrthancDicomWeb.so"))
     if not plugins:
         pytest.skip("Orthanc's DICOMweb plugin is not installed")
@@ -51,6 +51,7 @@ def orthanc(tmp_path_factory):
         "HttpPort": port,
         "DicomServerEnabled": False,
         "RemoteAccessAllowed": False,
+        "LimitFindResults": 3,
         "Plugins": list(map(str, plugins)),
     }
     config |= {"StorageDirectory": str(folder), "IndexDirectory": str(folder), "DicomWeb": {"Enable": True}}

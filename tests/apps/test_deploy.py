@@ -16,6 +16,7 @@ from mskmri.inference.predict import Prediction
 from mskmri.reports.dicom import Sources, structured_report
 from tests.apps.conftest import program, send
 from tests.helpers import (
+    KNEE,
     infer,
     make_series,
     oblique_study,
@@ -24,6 +25,7 @@ from tests.helpers import (
     save_series,
     shared_data,
     stack,
+    train,
     write_series,
 )
 
@@ -31,7 +33,7 @@ pytest.importorskip("monai.deploy.core", reason="MONAI Deploy is not installed: 
 
 
 def deploy(model, studies, output, *more):
-    return main(["deploy", "-m", str(model), "-i", str(studies), "-o", str(output), *more])
+    return main(["deploy", "-m", str(model), "-i", str(studies), "-o", str(output), "--accept", "all", *more])
 
 
 def items(dataset):
@@ -88,6 +90,45 @@ def test_each_study_gets_a_report_or_its_reason(knee, tmp_path, capsys):
     assert deploy(knee, studies, tmp_path / "out", "--series", "absent") == 1 and not list(tmp_path.glob("out/*.dcm"))
 
 
+def test_reports_say_what_was_assessed_and_repeat_themselves(knee, binary_data, tmp_path):
+    effusion = train(KNEE, binary_data, tmp_path / "effusion", finding="Effusion", classes="no,yes")
+    datasets = []
+    for number, side in ((24, "L"), (25, "R")):
+        pixels = np.load(binary_data / f"00{number}.npy").astype(np.uint16)
+        datasets += make_series(pixels, Laterality=side, SeriesNumber=number)[0]
+    for path in save_series(study := tmp_path / "study", datasets).iterdir():
+        del (dataset := pydicom.dcmread(path)).SOPClassUID
+        dataset.save_as(path)
+    for bundle in (knee, effusion):
+        assert deploy(bundle, study, tmp_path / "out", "--explain") == 0
+    assert deploy(knee / "models/model.ts", study, tmp_path / "again", "--explain") == 0
+    first, again = (
+        {pydicom.dcmread(p).SOPInstanceUID for p in (tmp_path / n).rglob("*.dcm")} for n in ("out", "again")
+    )
+    assert again < first and len(first) == 2 * len(again)
+
+    said = {}
+    for path in tmp_path.glob("out/*-report.dcm"):
+        assert_valid(path)
+        report = highdicom.sr.srread(path)
+        (group,), (algorithm,) = report.content.get_image_measurement_groups(), report.ContributingEquipmentSequence
+        (site,) = group.finding_sites
+        assert report.SOPClassUID == pydicom.uid.Comprehensive3DSRStorage and site.value.meaning == "Knee"
+        assert algorithm.PurposeOfReferenceCodeSequence[0].CodeMeaning == "Processing Algorithm" and algorithm.DeviceUID
+        texts = [
+            item.get("TextValue", "") + item.ConceptNameCodeSequence[0].CodeMeaning
+            for item in items(report)
+            if "ConceptNameCodeSequence" in item
+        ]
+        said[algorithm.ManufacturerModelName, site.laterality.meaning] = "\n".join(texts)
+    assert said.keys() == {(name, side) for name in ("knee_acl_tslice", "knee_effusion") for side in ("Left", "Right")}
+    intact = said["knee_acl_tslice", "Left"]
+    assert "ACL tear, left knee: intact." in intact and "is below the threshold" in intact and "predicts" not in intact
+    assert (
+        "Effusion: probability of no" in said["knee_effusion", "Right"] and "acl" not in said["knee_effusion", "Right"]
+    )
+
+
 def test_real_series_get_valid_reports(knee, tmp_path):
     for folder in filter(Path.is_dir, shared_data("vendor-dicom").iterdir()):
         exam, prediction = mskmri.read_exam(folder), Prediction(None, np.array([0.25, 0.75]), 1)
@@ -98,13 +139,14 @@ def test_real_series_get_valid_reports(knee, tmp_path):
         assert sum(np.size(image.get("ReferencedFrameNumber", 1)) for image in images) == exam.shape[-1]
 
 
-def test_torchscript_runs_in_the_stock_operator(bundle, tmp_path):
+def test_torchscript_runs_in_the_stock_operator(bundle, binary_data, graded_data, tmp_path):
     from monai.deploy.conditions import CountCondition
     from monai.deploy.core import AppContext, Application, Image, IOType, Operator
     from monai.deploy.operators import DICOMDataLoaderOperator, DICOMSeriesSelectorOperator, DICOMSeriesToVolumeOperator
     from monai.deploy.operators.monai_bundle_inference_operator import IOMapping, MonaiBundleInferenceOperator
 
-    datasets, _ = make_series(stack(), mskmri.Model.in_bundle(bundle).plane, SliceThickness=4)
+    pixels = np.load((binary_data if "knee" in bundle.name else graded_data) / "0029.npy").astype(np.uint16)
+    datasets, _ = make_series(pixels, mskmri.Model.in_bundle(bundle).plane, SliceThickness=4)
     study, results = save_series(tmp_path / "study", datasets), []
 
     class Keep(Operator):
@@ -135,6 +177,10 @@ def test_torchscript_runs_in_the_stock_operator(bundle, tmp_path):
 
     Stock(["stock"]).run()
     np.testing.assert_allclose(results, probabilities(infer(bundle, study, tmp_path / "out")), atol=1e-4)
+    study = write_series(tmp_path / "foreign", plane=mskmri.Model.in_bundle(bundle).plane, SliceThickness=4)
+    with pytest.raises(Exception, match="unlike the model's training exams"):
+        Stock(["stock"]).run()
+    assert len(results) == 1
 
 
 def test_the_packager_takes_the_layout_as_far_as_docker(knee, tmp_path):
@@ -196,12 +242,17 @@ sys.path.insert(0, "{next(own_knee.glob("export/deploy/app/*.whl"))}")
 import monai.bundle, mskmri.cli
 assert ".whl" in mskmri.__file__
 config = "{own_knee}/configs/inference.json"
-monai.bundle.run(config_file=config, dataset_dir="{study}", model="model.onnx", explain=True)
+monai.bundle.run(config_file=config, dataset_dir="{study}", model="model.onnx", explain=True, accept="all")
 sys.argv = ["app"]
 runpy.run_path("{own_knee}/export/deploy/app", run_name="__main__")
 """
     home.mkdir()
-    environment = {"HOME": str(home), "PATH": os.environ["PATH"], "HOLOSCAN_INPUT_PATH": str(study)}
+    environment = {
+        "HOME": str(home),
+        "PATH": os.environ["PATH"],
+        "HOLOSCAN_INPUT_PATH": str(study),
+        "MSKMRI_ACCEPT": "all",
+    }
     environment |= {"HOLOSCAN_OUTPUT_PATH": "deployed", "HOLOSCAN_MODEL_PATH": str(own_knee / "export/deploy/models")}
     for words in (["-m", "mskmri", "export", own_knee], ["-c", script]):
         done = subprocess.run(

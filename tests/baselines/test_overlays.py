@@ -89,7 +89,7 @@ def test_every_overlay_trains_saves_loads_and_predicts(name, few, tmp_path):
     options |= {"classifier": "naive_bayes"} if name == "classical" else {}
     bundle = train(source, few, tmp_path / "bundle", name, classes="a,b", **options)
     rows = evaluate(bundle, few, tmp_path / "out", split="val", explain=name != "classical")
-    stored = mskmri.Model.in_bundle(bundle).description["validation"]["probabilities"]
+    stored = mskmri.Model.in_bundle(bundle).finding.validation.probabilities
     np.testing.assert_allclose(probabilities(rows), stored, atol=0.02)
     if name in (
         "mrpyrnet_elnet",
@@ -133,7 +133,7 @@ def mrnet(tmp_path_factory):
 )
 def test_three_planes_from_folders_and_from_one_study(fusion, options, mrnet, tmp_path):
     bundle = train(KNEE, mrnet, tmp_path / "bundle", "three_planes", fusion=fusion, batch_size=3, **options)
-    stored = mskmri.Model.in_bundle(bundle).description["validation"]["probabilities"]
+    stored = mskmri.Model.in_bundle(bundle).finding.validation.probabilities
     np.testing.assert_allclose(
         sorted(probabilities(evaluate(bundle, mrnet, tmp_path / "val", split="val")).tolist()),
         sorted(stored),
@@ -152,7 +152,22 @@ def test_three_planes_from_folders_and_from_one_study(fusion, options, mrnet, tm
         probabilities(rows), probabilities(infer(bundle, tmp_path / "arrays", tmp_path / "out")), atol=1e-4
     )
     if importlib.util.find_spec("holoscan"):
-        assert main(["deploy", "-m", str(bundle), "-i", str(tmp_path / "study"), "-o", str(tmp_path / "deployed")]) == 0
+        assert (
+            main(
+                [
+                    "deploy",
+                    "-m",
+                    str(bundle),
+                    "-i",
+                    str(tmp_path / "study"),
+                    "-o",
+                    str(tmp_path / "deployed"),
+                    "--accept",
+                    "all",
+                ]
+            )
+            == 0
+        )
         np.testing.assert_allclose(
             probabilities(read_rows(tmp_path / "deployed/predictions.csv")), probabilities(rows), atol=1e-4
         )

@@ -60,10 +60,32 @@ def test_paths_stay_as_typed(name):
         ({"classes": "torn"}, "two or more"),
         ({"classes": "a,$import os"}, "do not start with"),
         ({"label_map": "torn"}, "pairs"),
+        ({"columns": "label=A,label=B"}, "label twice"),
     ],
 )
 def test_a_wrong_override_is_refused(overrides, said):
     assert said in refusal(open_workflow, KNEE, "train", **overrides)
+
+
+@pytest.mark.parametrize("words", [["label=A", "--columns", "label=B"], ["{label: A, label: B}"]])
+def test_no_column_is_named_twice(words):
+    assert "twice" in refusal(settings, "--columns", *words)
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ([], "ACL tear"),
+        (["--columns", "label=Diagnosis"], "ACL tear"),
+        (["--columns", "label=Medial meniscus"], "Medial meniscus"),
+        (["--task", "meniscus"], "Meniscal tear"),
+        (["--classes", "no,yes"], "Unnamed finding (no or yes)"),
+        (["--findings", "Effusion=no|yes"], "Effusion"),
+        (["--finding", "Baker's cyst", "--classes", "no,yes"], "Baker's cyst"),
+    ],
+)
+def test_a_model_is_named_after_what_it_assesses(words, name):
+    assert settings(*words).get_parsed_content("finding") == name
 
 
 def test_a_typo_in_an_overlay_is_refused(tmp_path):
@@ -76,7 +98,7 @@ def test_a_typo_in_an_overlay_is_refused(tmp_path):
     [
         ({"backbone": "resnet81"}, "Did you mean resnet18"),
         ({"pretrained": "absent.pth"}, "no such file"),
-        ({"operating_point": "best"}, "accuracy, youden, sensitivity"),
+        ({"operating_point": "best"}, "youden, accuracy, sensitivity"),
         ({"labels": "absent.csv"}, "no such table"),
     ],
 )

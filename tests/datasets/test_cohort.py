@@ -69,7 +69,7 @@ def test_the_cache_notices_files_and_settings_and_is_private(tmp_path):
     before = first()
     written = {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*")}
     assert first().equal(before) and all(path.stat().st_mtime_ns == time for path, time in written.items())
-    assert all(not path.stat().st_mode & 0o077 for path in written)
+    assert all(not path.stat().st_mode & 0o077 for path in written if path.name != ".mskmri-output")
     assert first(image_size=48).shape[-1] == 48
     times = (data / "0000.npy").stat()
     np.save(data / "0000.npy", np.load(data / "0000.npy")[:, ::-1])
@@ -101,3 +101,16 @@ def test_check_lists_every_exam_and_fails_on_problems(tmp_path, capsys, broken):
     assert (status["0001.npy"], status["0002.npy"]) == (("refused", "missing") if broken else ("ok", "ok"))
     assert (tmp_path / "out/contact_sheet.png").stat().st_size > 1000
     assert ("0001.npy" in capsys.readouterr().err) == broken
+
+
+def test_an_empty_patient_cell_is_a_problem_and_an_unknown_patient_is_not(tmp_path):
+    (problem,) = audit(write_arrays(tmp_path, [0, 1] * 4, SPLITS, patients=["a", "", *"bcde?f"])).problems
+    assert "empty in row 3 (0001.npy)," in problem
+
+
+def test_an_empty_patient_cell_is_filled_from_the_headers(tmp_path):
+    for i in range(16):
+        write_series(tmp_path / f"{i}", stack(i), PatientID=f"id{i // 2}")
+    rows = [{"image": i, "label": i // 2 % 2, "patient": "" if i % 2 else f"P{i}"} for i in range(16)]
+    write_rows(tmp_path / "labels.csv", rows)
+    assert len({entry.record.patient for entry in audit(tmp_path).entries}) == 8

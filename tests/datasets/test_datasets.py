@@ -158,3 +158,52 @@ def test_splits_keep_patients_whole_and_classes_in_proportion(patients, seed):
     for label, total in Counter(labels).items():
         if sum(own == label for own, _ in patients) >= 3:
             assert all(0 < counts[label, part] <= share * total + 4 for part, share in shares.items())
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(folder):
+    book = openpyxl.Workbook()
+    for row in (["Knees"], ["image", "label", "Pat. Nr"], ["scans/0007", 1, "Zoë"], ["scans/0010", 0]):
+        book.active.append(row)
+    book.active.merge_cells("A1:C1")
+    book.active.merge_cells("C3:C4")
+    book.save(folder / "labels.xlsx")
+    assert [patient for _, _, patient in listed(folder)] == ["Zoë", "Zoë"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("Data split", ("Train", "Test")), ("phase", ("training set", "hold-out")), ("Gruppe", ("train", "Test-Set"))],
+)
+def test_a_split_under_any_name_is_kept(folder, name, values):
+    (folder / "labels.csv").write_text("image,label,{}\nscans/7,1,{}\nscans/10,0,{}".format(name, *values))
+    assert [record.split for record in list_dataset(folder, CLASSES).checked().records] == ["train", "test"]
+    assert [record.split for record in list_dataset(folder, CLASSES, columns={"split": "none"}).records] == [None] * 2
+
+
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        ("a,b\ntrain,test\ntest,train", "several columns that look like a split: a, b"),
+        ("is_test\n0\n1", "--columns split=none"),
+        ("MRN\n2.02401E+15\n2.02401E+15", "rounded the patient id"),
+        ('MRN\n17\n""""', "ditto"),
+    ],
+)
+def test_what_could_leak_is_refused(folder, table, said):
+    starts = ["image,label", "scans/7,1", "scans/10,0"]
+    (folder / "labels.csv").write_text("\n".join(map(",".join, zip(starts, table.splitlines(), strict=True))))
+    assert said in refusal(listed, folder)
+
+
+def test_a_workbooks_long_number_is_no_patient_id(folder):
+    book = openpyxl.Workbook()
+    for row in (["image", "label", "patient"], ["scans/7", 1, 2024010112345670], ["scans/10", 0, "2024010112345671"]):
+        book.active.append(row)
+    book.save(folder / "labels.xlsx")
+    assert "row 2" in (message := refusal(listed, folder)) and "rounded" in message and "row 3" not in message
+
+
+def test_a_header_error_lists_the_real_columns(folder):
+    (folder / "labels.csv").write_text("Knee study\n\nFile,Diagnosis,Who\nscans/7,1,a")
+    for columns in (None, {"image": "File", "label": "Diagnosis", "patient_id": "MRN"}):
+        assert "Its columns are: File, Diagnosis, Who." in refusal(listed, folder, columns=columns)

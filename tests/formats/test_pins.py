@@ -45,4 +45,4 @@ def test_a_stored_train_json_gives_the_same_split_and_loss(name, labels, tmp_pat
     data = write_arrays(tmp_path / "data", labels)
     tuned = Model.in_bundle(train(bundle, data, tmp_path / "tuned", start_from=bundle, learning_rate=1e-12))
     assert [row["split"] for row in tuned.split] == pinned["split"]
-    assert tuned.description["training"]["history"][0]["val_loss"] == pytest.approx(pinned["val_loss"], abs=1e-4)
+    assert tuned.description.training.history[0]["val_loss"] == pytest.approx(pinned["val_loss"], abs=1e-4)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import mskmri
 from mskmri.datasets.prepared import prepare
 from mskmri.datasets.records import Record
-from mskmri.inference.explain.grid import on_own_grid
 from mskmri.inference.predict import Explanation
+from mskmri.reports.grid import on_own_grid
 from tests.helpers import infer, make_series, probabilities, read_rows, refusal, save_series, stack
 
 

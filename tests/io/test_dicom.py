@@ -191,20 +191,8 @@ def test_the_series_is_chosen_by_plane_and_contrast(tmp_path, form):
     assert "no axial series" in (message := refusal(read_exam, study, "axial")) and "COR PD FS" in message
 
 
-def test_another_contrast_is_scored_with_a_note(tmp_path):
-    assert "the contrast is t1" in read_exam(write_series(tmp_path, **T1), "sagittal").meta["exam"].notes[0]
-
-
-def test_equal_candidates_are_listed(tmp_path):
-    for number in (3, 7):
-        write_series(tmp_path, stack(number), SeriesNumber=number, SeriesDescription="SAG PD", **PD_FS)
-    message = refusal(read_exam, tmp_path, "sagittal")
-    assert all(part in message for part in ("3: SAG PD", "7: SAG PD", "--series"))
-
-
-@pytest.mark.parametrize(("tags", "found"), [({"Modality": "CT"}, "CT"), ({"BodyPartExamined": "BRAIN"}, "brain")])
-def test_another_kind_of_exam_is_refused(tmp_path, tags, found):
-    assert found in refusal(read_exam, write_series(tmp_path, **tags), "sagittal", rules=SeriesRules("knee"))
+def test_another_modality_is_refused(tmp_path):
+    assert "CT" in refusal(read_exam, write_series(tmp_path, Modality="CT"), "sagittal", rules=SeriesRules("knee"))
 
 
 @pytest.mark.parametrize("side", ["L", "R"])

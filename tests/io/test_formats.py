@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from mskmri import read_exam
-from mskmri.io import exam
+from mskmri.io import walk
 from mskmri.io.discovery import find_exams
 from tests.helpers import make_series, refusal, stack, write_series
 
@@ -57,7 +57,7 @@ def test_unusable_voxels_are_refused(tmp_path, voxels, cause):
 
 
 def test_a_last_axis_of_one_is_not_4d(tmp_path):
-    nibabel.save(nibabel.Nifti1Image(stack()[..., None], np.eye(4)), tmp_path / "a.nii")
+    nibabel.save(nibabel.Nifti1Image(stack()[..., None], np.diag([4, 1, 1, 1])), tmp_path / "a.nii")
     assert read_exam(tmp_path / "a.nii").shape == (1, 5, 24, 20)
 
 
@@ -106,8 +106,8 @@ def test_limits_are_checked_from_headers(tmp_path, monkeypatch):
     assert "past the limit" in refusal(read_exam, tmp_path / "a.nii")
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("zeros", bytes(5000))
-    monkeypatch.setattr(exam, "MAX_UNPACKED_BYTES", 4000)
-    monkeypatch.setattr(exam, "MAX_FILES", 4)
+    monkeypatch.setattr(walk, "MAX_UNPACKED_BYTES", 4000)
+    monkeypatch.setattr(walk, "MAX_FILES", 4)
     assert "unpacks to more" in refusal(read_exam, tmp_path / "a.zip")
     assert "more than 4 files" in refusal(read_exam, write_series(tmp_path / "many"))
 
@@ -125,9 +125,9 @@ def test_exams_are_found_however_they_are_filed(tmp_path):
     (tmp_path / "pictures").mkdir()
     for i in range(2):
         Image.fromarray(stack()[i]).save(tmp_path / f"pictures/{i}.png")
-    names = ["ann/knee", "ann/later", "array.npy", "flat (study 1)", "flat (study 2)", "pictures"]
-    assert [record.exam for record in find_exams(tmp_path)] == names
-    assert [record.exam for record in find_exams(tmp_path / "ann/knee")] == ["knee"]
+    names = ["ann/knee", "ann/later", "array.npy", "flat (1.3)", "flat (1.4)", "pictures"]
+    assert [exam.name for exam in find_exams(tmp_path)] == names
+    assert [exam.name for exam in find_exams(tmp_path / "ann/knee")] == ["knee"]
 
 
 @pytest.mark.parametrize(
@@ -148,4 +148,4 @@ def test_an_array_with_its_slices_last_is_refused(tmp_path, shape):
 def test_unread_formats_are_listed_and_masks_are_not(tmp_path):
     for name in ("a.npy", "a_seg.npy", "b.mha", "c.tar.gz", "d.tif", "notes.txt"):
         (tmp_path / name).write_bytes(b"content")
-    assert [record.exam for record in find_exams(tmp_path)] == ["a.npy", "b.mha", "c.tar.gz", "d.tif"]
+    assert [exam.name for exam in find_exams(tmp_path)] == ["a.npy", "b.mha", "c.tar.gz", "d.tif"]

@@ -2,6 +2,9 @@ import itertools
 import json
 import pathlib
 import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +15,8 @@ from hypothesis import strategies as st
 from mskmri import Model, OperatingPoint
 from mskmri.cli import main
 from mskmri.model import store
-from tests.helpers import KNEE, SHOULDER, infer, probabilities, refusal, train
+from mskmri.model.saving import promote, set_threshold
+from tests.helpers import KNEE, ROOT, SHOULDER, infer, probabilities, refusal, train
 
 
 def test_an_untrained_bundle_scores_nothing(binary_data, tmp_path):
@@ -106,3 +110,58 @@ def test_a_target_sensitivity_for_partial_tears_reaches_inference(shoulder, grad
     called = probabilities(rows)[:, 1] >= Model.in_bundle(bundle).decision.threshold
     assert called.tolist() == [row["prediction"] == "partial" for row in rows]
     assert not (bundle / "models/model.onnx").exists()
+
+
+def test_saving_loading_and_changing_the_threshold_at_once(own_knee, knee, binary_data, tmp_path):
+    other = train(KNEE, binary_data, tmp_path / "other", seed=1)
+
+    def save():
+        for source in (other, knee) * 6:
+            promote(source, own_knee)
+
+    def change_threshold():
+        for rule in ("accuracy", "sensitivity") * 10:
+            set_threshold(own_knee, lambda classes, rule=rule: OperatingPoint(classes, rule))
+
+    def load():
+        for _ in range(20):
+            Model.in_bundle(own_knee).network()
+
+    with ThreadPoolExecutor(3) as pool:
+        for job in [pool.submit(action) for action in (save, change_threshold, load)]:
+            job.result()
+    assert Model.in_bundle(own_knee).description.weights_sha256 == Model.in_bundle(knee).description.weights_sha256
+
+
+def test_a_model_that_was_opened_before_a_save_loads_its_own_weights(own_knee, knee, binary_data):
+    opened = Model.in_bundle(own_knee)
+    train(KNEE, binary_data, own_knee, seed=1)
+    torch.testing.assert_close(opened.network().state_dict(), Model.in_bundle(knee).network().state_dict())
+
+
+def test_a_full_disk_gives_one_message_and_loses_nothing(knee, binary_data, tmp_path):
+    """On a real file system that fills up at a different point of the run each time."""
+    script = f"""
+import pathlib, shutil, subprocess
+from mskmri import Model
+from mskmri.errors import user_error_behind
+from tests.helpers import KNEE, ROOT, train
+disk, identity, failures = pathlib.Path("{tmp_path}"), Model.in_bundle("{knee}").identity, 0
+size, weights = (sum(p.stat().st_size for p in pathlib.Path("{knee}").glob(g)) for g in ("**/*", "models/model.pt"))
+for room in (0.3, 1.2, 2.5, 3.6, 4.4, 5.4):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={{size + int(room * weights)}}", "none", disk], check=True)
+    bundle = shutil.copytree("{knee}", disk / "bundle")
+    try:
+        train(KNEE, "{binary_data}", bundle, seed=1)
+    except Exception as error:
+        assert "no room" in str(user_error_behind(error)), error
+        assert Model.in_bundle(bundle).identity == identity and not list(bundle.glob("models/previous/*"))
+        failures += 1
+    Model.in_bundle(bundle).network()
+assert failures > 2
+"""
+    isolate = [shutil.which("unshare") or "unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*isolate, "mount", "-t", "tmpfs", "none", tmp_path], capture_output=True).returncode:
+        pytest.skip("this user cannot mount a small file system")
+    done = subprocess.run([*isolate, sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

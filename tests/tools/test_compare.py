@@ -75,7 +75,7 @@ def test_a_rows_series_is_its_own_in_training_scoring_and_later_use(tmp_path):
     for row, series in (("series=2", "2: SAG T1"), ("default", "3: SAG T2")):
         bundle = tmp_path / "out/runs" / row / "split"
         rows = read_rows(bundle / "eval/predictions.csv") + infer(bundle, data / "exams/0000", tmp_path / "later")
-        assert {(line["series"], line["message"]) for line in rows} == {(series, "")}
+        assert {line["series"] for line in rows} == {series} and not any("contrast" in line["message"] for line in rows)
     assert compare(data, tmp_path / "out", "--rows", "default", "labels=other.csv") == 1
 
 

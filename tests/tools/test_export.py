@@ -14,8 +14,9 @@ from monai.data import load_net_with_metadata
 
 import mskmri
 from mskmri.cli import main
+from mskmri.tools import wheels
 from mskmri.tools.export import graphs, int8
-from tests.helpers import KNEE, ROOT, SHOULDER, infer, oblique_study, probabilities, read_rows, refusal, shell
+from tests.helpers import KNEE, OVERLAYS, ROOT, SHOULDER, infer, oblique_study, probabilities, read_rows, refusal, shell
 
 
 def test_every_file_gives_the_bundles_probabilities(bundle, tmp_path):
@@ -74,7 +75,8 @@ def test_the_archive_works_from_its_own_wheel(knee, binary_data, tmp_path):
 import monai.bundle, mskmri.cli
 assert mskmri.__file__.startswith({str(tmp_path)!r})
 assert mskmri.cli.main(["init", "shoulder_rct_pavit", "fresh"]) == 0
-monai.bundle.run(config_file="knee_acl_tslice/configs/inference.json", dataset_dir={str(binary_data)!r}, explain=True)
+config = "knee_acl_tslice/configs/inference.json"
+monai.bundle.run(config_file=config, dataset_dir={str(binary_data)!r}, explain=True, accept="all")
 """
     done = shell("-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert done.returncode == 0, done.stderr
@@ -119,3 +121,18 @@ def test_int8_that_loses_too_much_is_refused(own_knee, binary_data, monkeypatch,
 
 def test_another_models_file_is_refused(knee, shoulder, binary_data, tmp_path):
     assert "stale" in refusal(infer, knee, binary_data, tmp_path, model=shoulder / "models/model.onnx")
+
+
+def test_the_wheel_of_a_checkout_holds_none_of_its_users_files_or_paths(tmp_path, monkeypatch):
+    for name in ("configs", "bundles"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("models", "runs", "export"))
+    for name in ("configs/mine.json", "configs/fast.json", "bundles/knee_acl_tslice/configs/mine.json"):
+        (tmp_path / name).write_text('{"dataset_dir": "ward7/scans", "extra": ["/data/ward7"]}')
+    monkeypatch.setattr(wheels, "shipped", tmp_path.joinpath)
+    packed = dict(contents(wheels.own_wheel(tmp_path)))
+    assert not [name for name, content in packed.items() if "mine" in name or b"ward7" in content]
+    assert {name for name in packed if "/configs/" in name[:15]} == {
+        f"mskmri/configs/{p.name}" for p in OVERLAYS.iterdir()
+    }
+    own = [path for path in (ROOT / "custom").rglob("*.*") if path.is_file() and path.suffix != ".pyc"]
+    assert {path.relative_to(ROOT / "custom").as_posix() for path in own} <= packed.keys()

@@ -17,7 +17,7 @@ pytestmark = [
 )
 def test_a_model_trained_on_the_gpu_predicts_alike_on_both_devices(source, options, binary_data, tmp_path):
     bundle = train(source, binary_data, tmp_path / "bundle", classes="a,b", epochs=3, **options)
-    assert np.isfinite([row["train_loss"] for row in Model.in_bundle(bundle).description["training"]["history"]]).all()
+    assert np.isfinite([row["train_loss"] for row in Model.in_bundle(bundle).description.training.history]).all()
     on_gpu = probabilities(infer(bundle, binary_data, tmp_path / "gpu", explain=True))
     np.testing.assert_allclose(
         on_gpu, probabilities(infer(bundle, binary_data, tmp_path / "cpu", device="cpu")), atol=1e-4

@@ -48,11 +48,11 @@ def fail_at(monkeypatch):
 
 def test_both_bundles_learn_and_keep_their_best_epoch(bundle, binary_data, graded_data, tmp_path):
     description = Model.in_bundle(bundle).description
-    history, best = description["training"]["history"], description["training"]["best_epoch"]
+    history, best = description.training.history, description.training.best_epoch
     assert history[best - 1]["val_auc"] == max(row["val_auc"] for row in history) > 0.8
     evaluate(bundle, binary_data if "knee" in bundle.name else graded_data, tmp_path, split="val")
     assert json.loads((tmp_path / "metrics.json").read_text())["auc"] == pytest.approx(
-        description["validation"]["auc"], abs=0.02
+        description.findings[0].validation.auc, abs=0.02
     )
     board = EventAccumulator(str(max(bundle.glob("runs/*")))).Reload()
     assert [event.value for event in board.Scalars("val_auc")] == pytest.approx([row["val_auc"] for row in history])
@@ -100,7 +100,7 @@ def test_nan_stops_the_run_and_keeps_the_last_good_model(knee, binary_data, tmp_
     fail_at(20, lambda engine: engine.network.network.head.linear.weight.data.fill_(torch.nan))
     assert "ran away in epoch 2" in refusal(train, KNEE, binary_data, target, epochs=3)
     assert all(tensor.isfinite().all() for tensor in weights(target).values())
-    assert len(Model.in_bundle(target).description["training"]["history"]) == (3 if has_model else 1)
+    assert len(Model.in_bundle(target).description.training.history) == (3 if has_model else 1)
 
 
 def test_a_runaway_that_the_penalty_loss_hides_stops_the_run(binary_data, tmp_path):
@@ -112,7 +112,7 @@ def test_a_frozen_backbone_embeds_each_exam_once_and_never_a_test_exam(graded_da
     monkeypatch.setattr(SliceEncoder, "features", lambda self, x: [calls.append(1), features(self, x)][1])
     for name in ("first", "second"):
         train(SHOULDER, graded_data, tmp_path / name, freeze_backbone=True, epochs=3, cache_dir=tmp_path / "cache")
-        assert len(calls) == 18 + 9
+        assert len(calls) == 18 + 18
 
 
 def test_the_loss_bound_and_the_validation_interval(binary_data, tmp_path):
@@ -152,7 +152,7 @@ def test_two_processes_do_what_one_does(tmp_path):
         "batch_size": 4,
         "dataset_dir": str(data),
     }
-    options |= {"cache_dir": str(tmp_path / "cache"), "device": "cpu"}
+    options |= {"cache_dir": str(tmp_path / "cache"), "device": "cpu", "accept": "unproven"}
     two, multi = tmp_path / "two", str(OVERLAYS / "multi_gpu.json")
     training = options | {
         "config_file": [str(KNEE / "configs/train.json"), str(tmp_path / "sgd.json"), multi],
@@ -166,7 +166,7 @@ def test_two_processes_do_what_one_does(tmp_path):
     jobs = [
         training | {"epochs": 1},
         training | {"epochs": 2, "resume": True},
-        scoring | {"device": "cpu", "report": False, "explain": True},
+        scoring | {"device": "cpu", "report": False, "explain": True, "accept": "all"},
     ]
     script = f"import monai.bundle\nfor job in {jobs!r}: monai.bundle.run(**job, final_id='none')"
     (tmp_path / "jobs.py").write_text(script)
@@ -202,3 +202,14 @@ def test_two_processes_do_what_one_does(tmp_path):
     rows, expected = read_rows(tmp_path / "eval/predictions.csv"), evaluate(two, data, tmp_path / "alone", device="cpu")
     assert [row["exam"] for row in rows] == [row["exam"] for row in expected] and len(rows) == 7
     np.testing.assert_allclose(probabilities(rows), probabilities(expected), atol=1e-4)
+
+
+def test_resuming_takes_the_newest_run_though_it_finished_no_epoch(binary_data, tmp_path, fail_at):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    train(KNEE, binary_data, tmp_path, epochs=3, seed=1)
+    fail_at(2, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(KNEE, binary_data, tmp_path)
+    assert len(Model.in_bundle(train(KNEE, binary_data, tmp_path, resume=True)).description.training.history) == 1

@@ -47,7 +47,7 @@ def test_dicom_and_nifti_in_any_order_give_one_input(plane, turn, spacing, axes,
 def test_the_display_is_a_radiologists(tmp_path, plane, first_top_left):
     voxels = np.zeros((12, 12, 12), dtype=np.uint8)
     voxels[tuple(-1 if letter in "RAS" else 0 for letter in first_top_left)] = 1
-    nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), tmp_path / "a.nii")
+    nibabel.save(nibabel.Nifti1Image(voxels, np.diag([2, 2, 2, 1])), tmp_path / "a.nii")
     shown = mskmri.OrientSlices(plane)(mskmri.read_exam(tmp_path / "a.nii", plane))
     assert shown[0, 0, 0, 0] == 1
     assert (

@@ -16,15 +16,14 @@ from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
 
 from mskmri.apps.serving import Served
 from mskmri.datasets.layouts import list_unlabelled
-from mskmri.datasets.prepared import PreparedExam, Refusal, prepare
+from mskmri.datasets.prepared import PreparedExam, Refusal, prepare_each_side
 from mskmri.datasets.records import Record
-from mskmri.errors import UserError
-from mskmri.files import digest, replacing
+from mskmri.errors import UserError, user_error_behind
+from mskmri.files import digest
 from mskmri.inference.predict import Prediction
 from mskmri.inference.runtime import open_path
-from mskmri.io.dicom.headers import identify
-from mskmri.io.exam import files_in, opened
-from mskmri.reports.dicom import Sources, heatmap_series, structured_report
+from mskmri.io.walk import opened
+from mskmri.reports.dicom import Sources, heatmap_series, model_key, structured_report
 from mskmri.reports.table import PredictionWriter
 
 
@@ -37,17 +36,14 @@ class StudyReader(Operator):
         spec.output("study")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        record, sources, study = next(self.records), None, None
+        record = next(self.records)
         try:
             with opened(record.image) as path:  # a zip's headers are needed for the report, after its pixels
-                study = next(filter(None, map(identify, record.files or files_in(path))), [None])[0]
-                exam = prepare(self.served.preprocessing, replace(record, image=path))
-                exam.record = record
-                sources = Sources(exam.info) if isinstance(exam, PreparedExam) else None
+                exams = prepare_each_side(self.served.preprocessing, replace(record, image=path))
+                sides = [(exam, Sources(exam.info) if isinstance(exam, PreparedExam) else None) for exam in exams]
         except Exception as error:  # zipfile and pydicom have their own kinds, and one study must not stop the rest
-            exam = Refusal(record, str(error))
-        stem = f"{record.stem}-{digest(record.exam, study, self.served.model.description['name'])[:8]}"
-        op_output.emit((exam, sources, stem), "study")
+            sides = [(Refusal.of(record, error), None)]
+        op_output.emit(sides, "study")
 
 
 class Classifier(Operator):
@@ -60,12 +56,13 @@ class Classifier(Operator):
         spec.output("result")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        exam, sources, stem = op_input.receive("study")
-        try:
-            prediction = self.predict(exam)
-        except UserError as error:
-            prediction = Prediction(exam.record, notes=[str(error)])
-        op_output.emit((prediction, sources, stem), "result")
+        results = []
+        for exam, sources in op_input.receive("study"):
+            try:
+                results.append((self.predict(exam), sources))
+            except UserError as error:
+                results.append((Prediction(exam.record).refused(error), sources))
+        op_output.emit(results, "result")
 
 
 class ReportWriter(Operator):
@@ -77,26 +74,27 @@ class ReportWriter(Operator):
         spec.input("result")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        prediction, sources, stem = op_input.receive("result")
-        folder = self.table.path.parent
-        for outdated in (*folder.glob(f"{stem}-heatmap/*.dcm"), folder / f"{stem}-report.dcm"):
-            outdated.unlink(missing_ok=True)  # this study's results from an earlier run
-        if prediction.probabilities is not None:
-            try:
-                self._write(prediction, sources, folder, stem)
-            except (ValueError, OSError) as error:
-                prediction = Prediction(prediction.record, notes=[f"its report cannot be written ({error})."])
-        self.table.add(prediction)
+        for prediction, sources in op_input.receive("result"):
+            record = prediction.record
+            stem = f"{record.stem}-{digest(record.exam, prediction.identity.study_uid, model_key(self.model))[:8]}"
+            self.table.folder.remove(f"{stem}-heatmap/*", f"{stem}-report.dcm")  # this model's, from an earlier run
+            if prediction.probabilities is not None:
+                try:
+                    self._write(prediction, sources, stem)
+                except (ValueError, OSError) as error:
+                    reason = Refusal.of(record, user_error_behind(error) or error).reason
+                    prediction.refused(f"its report cannot be written ({reason})")
+            self.table.add(prediction)
 
-    def _write(self, prediction: Prediction, sources: Sources, folder: Path, stem: str) -> None:
+    def _write(self, prediction: Prediction, sources: Sources, stem: str) -> None:
         files = {}
         if prediction.explanation:
             prediction.heatmap = f"{stem}-heatmap"
-            images = heatmap_series(prediction.explanation, sources)
+            images = heatmap_series(prediction.explanation, self.model, sources)
             files = {f"{prediction.heatmap}/{image.InstanceNumber:04d}.dcm": image for image in images}
         files[f"{stem}-report.dcm"] = structured_report(prediction, self.model, sources)
         for name, dataset in files.items():
-            with replacing(folder / name, durable=False) as scratch:
+            with self.table.folder.writing(name) as scratch:
                 dataset.save_as(scratch, enforce_file_format=True)
 
 
@@ -113,7 +111,13 @@ class ExamClassification(Application):
 
 
 def run_application(
-    model: Path | None, studies: Path | None, output: Path | None, *, series: str | None = None, explain: bool = False
+    model: Path | None,
+    studies: Path | None,
+    output: Path | None,
+    *,
+    series: str | None = None,
+    explain: bool = False,
+    accept: Sequence[str] = (),
 ) -> None:
     """A path that is None comes from the environment, as in a MONAI Application Package."""
     defaults = RuntimeEnv()
@@ -126,7 +130,7 @@ def run_application(
         if not path.exists():
             raise UserError(f"{path}: no such file or folder. Check {flag}.")
     inside = [] if (model / "configs").exists() else list(model.glob("*/configs"))  # a package has a folder per model
-    served = Served(*open_path(inside[0].parent if len(inside) == 1 else model))
+    served = Served(*open_path(inside[0].parent if len(inside) == 1 else model), accept)
     records = list_unlabelled(studies, served.model.classes, plane=served.model.plane, series=series).checked().records
     table = PredictionWriter(output, served.model, heatmaps=explain)
     table.start(len(records))

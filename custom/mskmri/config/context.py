@@ -15,7 +15,7 @@ from typing import Any
 from monai.bundle import ConfigParser, ConfigWorkflow
 from monai.utils import ensure_tuple
 
-from mskmri.errors import UserError
+from mskmri.model.building import standalone
 
 SCRIPTS = "monai.bundle.scripts"
 
@@ -49,28 +49,11 @@ def bundle_root() -> str:
     return "."
 
 
-def plain(value: Any) -> Any:
-    """A config's value as JSON."""
-    return json.loads(json.dumps(value, default=lambda item: dict(item) if isinstance(item, Mapping) else str(item)))
-
-
 def normalised(value: Any) -> Any:
     """A file's value as the parser holds it."""
     return json.loads(json.dumps(value).replace("#", "::"))
 
 
-def declared(id: str, parser: ConfigParser | None = None) -> Any:
-    """The config under `id` as JSON that stands alone: references are followed and expressions evaluated."""
-    parser = calling_parser() if parser is None else parser
-    value = parser[id]
-    if isinstance(value, dict):
-        return {key: declared(f"{id}::{key}", parser) for key in value if key not in ("_desc_", "_requires_")}
-    if isinstance(value, list):
-        return [declared(f"{id}::{i}", parser) for i in range(len(value))]
-    if isinstance(value, str) and value.startswith("@"):
-        return declared(value[1:], parser)
-    if isinstance(value, str) and value.startswith("$"):
-        value = parser.get_parsed_content(id)
-        if not isinstance(value, str | int | float | list | tuple | Mapping | Path | None):
-            raise UserError(f"{id} is stored with the model, so it must be plain JSON or declared with _target_.")
-    return plain(value)
+def declared(id: str) -> Any:
+    """The calling config's entry `id`, as JSON that stands alone."""
+    return standalone(id, calling_parser())

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections import UserDict, UserString
+from collections import Counter, UserDict, UserString
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mskmri.datasets.records import canonical, parse_split
+from mskmri.datasets.records import parse_split
+from mskmri.errors import Cause
 from mskmri.io.geometry import check_plane
 from mskmri.model.trained import PATH_SETTINGS
+from mskmri.spelling import canonical
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -68,6 +70,13 @@ def _classes(value: Any) -> tuple[str, ...]:
     return names
 
 
+def causes(value: Any) -> tuple[str, ...]:
+    names = [name.lower().replace("-", "_") for name in _names(value)]
+    if set(names) - {"all", *Cause}:
+        raise ValueError(f"all, or some of {', '.join(Cause)}")
+    return tuple(cause.value for cause in Cause if cause in names or "all" in names)
+
+
 def _precision(value: Any) -> str | None:
     if value not in ("bfloat16", "float16", "float32"):
         raise ValueError("bfloat16, float16 or float32")
@@ -80,6 +89,8 @@ def _pairs(value: Any) -> UserDict:
         pairs = [re.split("=" if "=" in str(item) else "(?<!:):(?!:)", str(item)) for item in items]
         if any(len(pair) != 2 for pair in pairs):
             raise ValueError("pairs such as a=b,c=d")
+        if repeated := [key for key, count in Counter(_name(key) for key, _ in pairs).items() if count > 1]:
+            raise ValueError(f"each name once, not {repeated[0]} twice")
         value = dict(pairs)
     return UserDict({_name(key): _name(target) for key, target in value.items()})
 
@@ -87,7 +98,7 @@ def _pairs(value: Any) -> UserDict:
 _WHOLE = _number(int, "a whole number from 1 up", lambda number: number >= 1)
 PARSERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(PATH_SETTINGS, _path),
-    **dict.fromkeys(("series", "operating_class"), _text),
+    **dict.fromkeys(("series", "operating_class", "finding"), _text),
     **dict.fromkeys(("epochs", "batch_size", "val_interval", "slices_per_pass"), _WHOLE),
     **dict.fromkeys(("label_map", "columns"), _pairs),
     **dict.fromkeys(("seed", "num_workers"), _number(int, "a whole number from 0 up", lambda number: number < 2**32)),
@@ -102,4 +113,6 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "split": lambda value: value if value == "all" else parse_split(str(value)),
     "classes": _classes,
     "group_by": _names,
+    "findings": _names,
+    "accept": causes,
 }

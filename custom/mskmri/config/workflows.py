@@ -14,9 +14,9 @@ from typing import Any
 
 from mskmri.errors import UserError
 from mskmri.files import shipped
+from mskmri.model.store import BUNDLE_PARTS, copy_bundle
 
 BUNDLES = {"knee": "knee_acl_tslice", "shoulder": "shoulder_rct_pavit"}
-BUNDLE_PARTS = ("configs", "docs", "LICENSE")
 
 
 def find_bundle(name: str | os.PathLike) -> Path:
@@ -36,16 +36,6 @@ def find_overlay(name: str, bundle: Path) -> Path:
     raise UserError(f"{name} is neither an overlay's file nor one of: {known}.")
 
 
-def copy_bundle(source: Path, target: Path) -> None:
-    """All but the models and what runs have left."""
-    target.mkdir(parents=True, exist_ok=True)
-    for part in BUNDLE_PARTS:
-        if (source / part).is_dir():
-            shutil.copytree(source / part, target / part, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        elif (source / part).exists():
-            shutil.copyfile(source / part, target / part)
-
-
 def init_bundle(name: str, target: Path) -> None:
     if name not in BUNDLES.values():
         raise UserError(f"{name} is not one of the bundles: {', '.join(BUNDLES.values())}.")
@@ -57,7 +47,9 @@ def init_bundle(name: str, target: Path) -> None:
 
 def override_value(key: str, text: str) -> Any:
     """Numbers, true, false, lists and objects as JSON. Names, paths and null, which MONAI would drop, stay text."""
-    if text != "null" and not key.endswith(("_dir", "labels", "series", "classes", "start_from")):
+    if text != "null" and not key.endswith(
+        ("_dir", "labels", "series", "classes", "start_from", "finding", "findings", "columns")
+    ):
         with suppress(ValueError):
             return json.loads(text)
     return text

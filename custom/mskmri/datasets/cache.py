@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,7 +21,8 @@ from mskmri.datasets.prepared import Facts, Refusal, prepare
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError
 from mskmri.files import digest, read_json, replacing, write_json
-from mskmri.io.exam import files_in
+from mskmri.io.walk import files_in
+from mskmri.outputs import OutputFolder
 
 
 @dataclass
@@ -33,7 +35,8 @@ class Entry:
 def save_array(path: Path, array: np.ndarray) -> None:
     with replacing(path, durable=False) as scratch:
         scratch.touch(mode=0o600)
-        np.save(scratch, array)
+        np.save(content := io.BytesIO(), array)  # its own writer would not say why a write failed
+        scratch.write_bytes(content.getbuffer())
 
 
 def load_array(path: Path) -> torch.Tensor | None:
@@ -51,27 +54,29 @@ class ExamCache:
 
     Args:
         settings: the preprocessing as JSON.
-        cache_dir: by default, the user's cache folder.
+        cache_dir: where its own folder, `mskmri-cache`, lies. By default, in the user's cache folder.
     """
 
     def __init__(self, preprocessing: Any, settings: Any, cache_dir: str | os.PathLike | None = None) -> None:
         self.preprocessing, self.settings = preprocessing, digest(__version__, settings)
-        self.folder = Path(cache_dir or platformdirs.user_cache_dir("mskmri")).expanduser() / "exams"
+        self.folder = Path(cache_dir or platformdirs.user_cache_dir("mskmri")).expanduser() / "mskmri-cache"
         loader = getattr(preprocessing, "transforms", [preprocessing])[0]
         self._paths: Callable[[Path], list[Path]] | None = getattr(loader, "paths", None)
+
+    def open(self) -> None:
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            OutputFolder(self.folder).claim(".").chmod(0o700)
+        except OSError as error:
+            raise UserError(
+                f"the cache cannot be kept in {self.folder} ({error.strerror}). Give --cache_dir."
+            ) from None
 
     def fill(self, records: Sequence[Record]) -> list[Entry | Refusal]:
         """Decode whatever is new or has changed. Processes under `torchrun` share the work."""
         if not records:
             return []
-        try:
-            self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            self.folder.chmod(0o700)
-        except OSError as error:
-            raise UserError(
-                f"the cache cannot be kept in {self.folder} ({error.strerror}). Give --cache_dir."
-            ) from None
+        self.open()
         own = range(distributed.rank(), len(records), distributed.world_size())
         found: dict[int, Entry | Refusal | None] = {i: self._find(records[i]) for i in own}
         missing = [i for i in own if found[i] is None]
@@ -92,7 +97,7 @@ class ExamCache:
     def pixels(self, entry: Entry) -> torch.Tensor:
         """(1, S, H, W) in float16. An entry that is gone, or lies on another machine, is decoded again."""
         if (pixels := load_array(self.folder / f"{entry.name}.npy")) is None:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.open()
             again = self.decode(entry.record)
             if isinstance(again, Refusal) or again.facts != entry.facts:
                 raise UserError(f"{entry.record.image} has changed or cannot be cached. Start the run again.")
@@ -112,7 +117,7 @@ class ExamCache:
             save_array(self.folder / f"{entry.name}.npy", exam.image.half().numpy())
             write_json(index, {"name": entry.name, "facts": asdict(exam.facts)}, private=True)
         except OSError as error:
-            return Refusal(record, f"it cannot be cached in {self.folder} ({error}). Free space, or give --cache_dir.")
+            return Refusal(record, f"it cannot be cached ({error.strerror}). Free space, or give --cache_dir.")
         return entry
 
     def _find(self, record: Record) -> Entry | None:
@@ -125,7 +130,10 @@ class ExamCache:
 
     def _index(self, record: Record) -> Path:
         """The file with the facts of one exam under this preprocessing, and the name of its latest pixels."""
-        return self.folder / f"{digest(self.settings, record.image.resolve(), record.series, record.files)}.json"
+        return (
+            self.folder
+            / f"{digest(self.settings, record.image.resolve(), record.series, record.side, record.files)}.json"
+        )
 
     def _signature(self, record: Record) -> str:
         states = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from mskmri.console import aligned, log, some
 from mskmri.datasets.cache import Entry, ExamCache
@@ -12,7 +12,7 @@ from mskmri.datasets.prepared import Refusal
 from mskmri.datasets.records import SPLITS, Record
 from mskmri.datasets.splits import linked_groups, stratified_split
 from mskmri.datasets.tables import raise_problems
-from mskmri.errors import UserError
+from mskmri.errors import NotAccepted, UserError
 
 DEFAULT_SHARES = {"train": 0.7, "val": 0.15, "test": 0.15}
 
@@ -25,6 +25,7 @@ class Cohort:
     Args:
         shares: of each split, where the dataset gives none. Without `val`, that share is taken from `train`.
         earlier: by fingerprint, the split that exams had for the starting weights. A made split leaves them there.
+        accept: the objections to an exam that do not count as a problem.
 
     Attributes:
         problems: what would stop or spoil training.
@@ -41,6 +42,7 @@ class Cohort:
         seed: int = 42,
         shares: Mapping[str, float] = DEFAULT_SHARES,
         earlier: Mapping[str, str] | None = None,
+        accept: Collection[str] | None = None,
     ) -> None:
         if set(shares) != set(SPLITS) or min(shares["train"], shares["val"]) <= 0 or shares["test"] < 0:
             raise UserError(f"split_shares needs train and val above 0 and test at 0 or more, not {dict(shares)}.")
@@ -52,6 +54,11 @@ class Cohort:
         self.problems += [f"{refusal.record.where}: {refusal.reason}" for refusal in self.refusals]
         self.unlabelled = [result for result in results if isinstance(result, Entry) and result.record.label is None]
         self.entries = [result for result in results if isinstance(result, Entry) and result.record.label is not None]
+        self.accepted: set[str] = set()
+        for entry in self.entries:
+            self.accepted.update(objection.cause for objection in entry.facts.objections)
+            if refused := [objection for objection in entry.facts.objections if objection.cause not in (accept or ())]:
+                self.problems.append(f"{entry.record.where}: {NotAccepted(refused)}")
         if self.entries:
             self._name_patients()
             self._split(seed, shares, earlier or {})
@@ -85,8 +92,18 @@ class Cohort:
 
     def _name_patients(self) -> None:
         self._from_headers = [entry for entry in self.entries if not entry.record.patient and entry.facts.patient]
+        in_table = defaultdict(set)  # what other rows call the patient of a DICOM id
+        for entry in self.entries:
+            if entry.record.patient:
+                in_table[entry.facts.patient].add(entry.record.patient)
         for entry in self._from_headers:
-            entry.record.patient = entry.facts.patient
+            names = in_table[entry.facts.patient]
+            entry.record.patient = min(names) if len(names) == 1 else entry.facts.patient
+        if blank := [e.record.where for e in self.entries if e.record.patient_is_blank and not e.record.patient]:
+            self.problems.append(
+                f"the patient id is empty in {some(blank)}, as under a merged cell that was saved as CSV, so a patient "
+                "could end up in two splits; fill it in, or write ? where it is unknown"
+            )
         if unknown := sum(not entry.record.patient for entry in self.entries):
             which = "each exam is" if unknown == len(self.entries) else f"each of {unknown} exams is"
             self.warnings.append(f"with no patient_id or DICOM PatientID, {which} taken as its own patient")

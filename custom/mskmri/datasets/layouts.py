@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mskmri.datasets import tables
-from mskmri.datasets.records import Labels, Record, canonical, parse_split
+from mskmri.datasets import sheets, tables
+from mskmri.datasets.records import Labels, Record, parse_split
 from mskmri.errors import UserError
-from mskmri.files import OUTPUT_MARKER
 from mskmri.io.discovery import find_exams
-from mskmri.io.exam import is_clutter
+from mskmri.io.walk import is_clutter
+from mskmri.outputs import MARKER, written_in
+from mskmri.spelling import canonical
 
 MRNET_TASKS = ("acl", "meniscus", "abnormal")
 _MRNET_VALIDATION_SHARE = 120 / 1130
@@ -92,10 +93,15 @@ def list_unlabelled(
 ) -> Listing:
     """The exams to predict: the rows of a table, or everything at or under `dataset_dir`."""
     root = Path(dataset_dir or ".")
-    if (labels is not None or root.suffix.lower() in tables.TABLE_SUFFIXES) and (table := find_table(root, labels)):
+    if (labels is not None or root.suffix.lower() in sheets.TABLE_SUFFIXES) and (table := find_table(root, labels)):
         records, problems = tables.read_table(table, Labels(classes, label_map), columns, strict=False)
+        _name_sides(records)
         return Listing(table, "table", _name_series(records, series), problems)
-    return Listing() if dataset_dir is None else Listing(root, "exams", _name_series(find_exams(root, plane), series))
+    return Listing() if dataset_dir is None else Listing(root, "exams", _name_series(exams_in(root, plane), series))
+
+
+def exams_in(folder: Path, plane: str | None) -> list[Record]:
+    return [Record.of(found) for found in find_exams(folder, plane)]
 
 
 def find_table(root: Path, labels: Path | str | None) -> Path | None:
@@ -108,7 +114,7 @@ def find_table(root: Path, labels: Path | str | None) -> Path | None:
         raise UserError(f"{labels}: no such table, in {root} or in the working directory. Check --labels.")
     if root.is_file():
         return root
-    names = [f"labels{suffix}" for suffix in tables.TABLE_SUFFIXES] + ["datalist.json", "dataset.json"]
+    names = [f"labels{suffix}" for suffix in sheets.TABLE_SUFFIXES] + ["datalist.json", "dataset.json"]
     found = sorted(
         (path for path in root.iterdir() if path.name.lower() in names), key=lambda p: names.index(p.name.lower())
     )
@@ -119,7 +125,16 @@ def find_table(root: Path, labels: Path | str | None) -> Path | None:
 
 def _subfolders(root: Path) -> list[Path]:
     folders = (path for path in root.iterdir() if path.is_dir() and not is_clutter(path.name))
-    return sorted(path for path in folders if not (path / OUTPUT_MARKER).exists())
+    return sorted(path for path in folders if not holds_only_results(path))
+
+
+def holds_only_results(folder: Path) -> bool:
+    if not (folder / MARKER).exists():
+        return False
+    try:
+        return "." in written_in(folder) or not find_exams(folder)
+    except UserError:
+        return True
 
 
 def _holding(root: Path, *names: str) -> Path | None:
@@ -145,7 +160,7 @@ def _mrnet(root: Path, parse: Labels, plane: str, task: str) -> Listing:
             raise UserError(
                 f"{root} looks like MRNet but has no {table.name}. --task is one of {', '.join(MRNET_TASKS)}."
             )
-        grid = max(tables.grids(table), key=lambda rows: sum(map(len, rows)))
+        grid = max(sheets.grids(table), key=lambda rows: sum(map(len, rows)))
         for number, row in enumerate(grid, 1):
             if any(row) and (number > 1 or row[0].isdigit()):
                 exam = f"{folder}/{plane}/{row[0].zfill(4)}.npy"
@@ -156,7 +171,7 @@ def _mrnet(root: Path, parse: Labels, plane: str, task: str) -> Listing:
 def _kneemri(root: Path, parse: Labels) -> Listing:
     listing = Listing(root / "metadata.csv", "KneeMRI")
     files = {path.name: path for path in sorted(root.glob("**/*.pck"))}
-    for number, cells in tables.read_rows(root / "metadata.csv", [["volumeFilename"], ["aclDiagnosis"], ["examId"]]):
+    for number, cells in sheets.read_rows(root / "metadata.csv", [["volumeFilename"], ["aclDiagnosis"], ["examId"]]):
         image = files.get(cells["volumefilename"], root / cells["volumefilename"])
         record = Record(image.relative_to(root).as_posix(), image, patient=cells["examid"], columns=cells, row=number)
         _add(listing, record, parse, cells["acldiagnosis"])
@@ -195,7 +210,7 @@ def _class_folders(root: Path, parse: Labels, plane: str) -> Listing:
                 f"the folder {folder.name} is not a class; move it, or give --classes or --label_map"
             )
             continue
-        records = find_exams(folder, plane) if any(folder.iterdir()) else []
+        records = exams_in(folder, plane) if any(folder.iterdir()) else []
         owners = Counter(
             record.image.parent for record in records if record.image.is_file() and record.image.parent != folder
         )
@@ -219,7 +234,7 @@ def _apply_test_list(listing: Listing, path: Path) -> None:
     by_name = {record.image.parts[-2:]: record for record in listing.records}
     for record in listing.records:
         record.split = "train"
-    for number, line in enumerate(tables.text_of(path).splitlines(), 1):
+    for number, line in enumerate(sheets.text_of(path).splitlines(), 1):
         if line.strip():
             name = re.sub(r"\s+\d$", "", line.strip()).replace("\\", "/")
             if match := by_name.get(Path(name).parts[-2:]):
@@ -232,7 +247,7 @@ def _drop_repeats(listing: Listing, parse: Labels) -> None:
     """Keep one of several identical rows. Rows that name one exam and disagree are a problem."""
     kept: dict[tuple, Record] = {}
     for record in listing.records:
-        first = kept.setdefault((record.image.resolve(), record.series, tuple(record.files or ())), record)
+        first = kept.setdefault((record.image.resolve(), record.series, record.side, tuple(record.files or ())), record)
         for what, values in (
             ("labels", [parse.classes[r.label] for r in (first, record) if r.label is not None]),
             ("splits", [r.split for r in (first, record) if r.split]),
@@ -244,6 +259,15 @@ def _drop_repeats(listing: Listing, parse: Labels) -> None:
                 )
         first.label = record.label if first.label is None else first.label
     listing.records = list(kept.values())
+    _name_sides(listing.records)
+
+
+def _name_sides(records: Sequence[Record]) -> None:
+    """The two exams of a study of both sides need two names."""
+    sides = Counter(exam for exam, _ in {(record.exam, record.side) for record in records})
+    for record in records:
+        if record.side and sides[record.exam] > 1:
+            record.exam += f" ({record.side})"
 
 
 def own_classes(root: Path, classes: Sequence[str], task: str) -> list[str] | None:

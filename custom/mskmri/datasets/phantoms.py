@@ -21,6 +21,7 @@ from mskmri.datasets.splits import stratified_split
 from mskmri.files import write_csv
 from mskmri.io.dicom.writer import write_series
 from mskmri.io.geometry import DISPLAY, PLANES
+from mskmri.io.volume_files import nifti_image
 
 CLASSES = {"knee": ("intact", "torn"), "shoulder": ("normal", "partial", "full")}
 MAIN_PLANE = {"knee": "sagittal", "shoulder": "coronal"}
@@ -155,7 +156,7 @@ def _write_study(
         if plane == MAIN_PLANE[joint]:
             series[2] = t1, "T1", 550, 12
             mask = lesion.coverage(points) > 0.5 if lesion else np.zeros(fluid.shape)
-            nibabel.save(nibabel.Nifti1Image(mask.astype(np.uint8), affine), root.with_name("masks") / f"{name}.nii.gz")
+            nibabel.save(nifti_image(mask.astype(np.uint8), affine), root.with_name("masks") / f"{name}.nii.gz")
         for number, (voxels, contrast, repetition, echo) in series.items():
             tags = {"SeriesNumber": number, "SeriesDescription": f"{plane[:3].upper()} {contrast}"}
             write_series(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +15,33 @@ from monai.data import Dataset
 
 from mskmri import distributed
 from mskmri.datasets.records import Record
-from mskmri.errors import user_error_behind
-from mskmri.io.geometry import spacings
-from mskmri.io.volume import ExamInfo
+from mskmri.errors import Cause, Objection, user_error_behind
+from mskmri.io.geometry import SIDES, spacings
+from mskmri.io.volume import BothSides, ExamInfo, Identity
+
+_FOLDERS = re.compile(r"""(?<![^\s'"(])(?:[A-Za-z]:)?[/\\](?:[^\s/\\'"]+[/\\])+""")
 
 
 @dataclass
 class Facts:
-    """What audits and warnings need to know of an exam, as plain JSON. Lengths are in millimetres."""
+    """What audits and the guard need to know of an exam, as plain JSON. Lengths are in millimetres."""
 
     lengths: list[int]  # the slice count of each plane
     fingerprint: str = ""
     series: str = ""
-    contrast: str | None = None
+    contrasts: list[str] = field(default_factory=list)
+    roles: list[str] = field(default_factory=list)
     patient: str | None = None
+    identity: Identity = field(default_factory=Identity)
     notes: list[str] = field(default_factory=list)
+    objections: list[Objection] = field(default_factory=list)
     slice_spacing: float | None = None
     pixel_spacing: float | None = None
     field_of_view: float | None = None
+
+    def __post_init__(self) -> None:
+        self.identity = Identity(*self.identity)  # JSON has made lists of them
+        self.objections = [Objection(Cause(cause), text) for cause, text in self.objections]
 
     @property
     def slices(self) -> int:
@@ -38,7 +49,18 @@ class Facts:
 
     @classmethod
     def of(cls, info: ExamInfo, lengths: Sequence[int]) -> Facts:
-        facts = cls(list(lengths), info.fingerprint, info.series, info.contrast, info.patient, list(info.notes))
+        planes = [info, *info.others]
+        facts = cls(
+            list(lengths),
+            info.fingerprint,
+            " | ".join(plane.series for plane in planes if plane.series),
+            contrasts=list(dict.fromkeys(plane.contrast for plane in planes if plane.contrast)),
+            roles=[str(plane.role) for plane in planes if plane.role],
+            patient=info.patient,
+            identity=info.identity,
+            notes=[f"{plane.plane}: {note}" if info.others else note for plane in planes for note in plane.notes],
+            objections=list(dict.fromkeys(objection for plane in planes for objection in plane.objections)),
+        )
         if info.has_geometry and info.display:
             spacing = spacings(info.display.affine)
             facts.slice_spacing, facts.pixel_spacing = round(float(spacing[0]), 3), round(float(spacing[1:].max()), 3)
@@ -65,6 +87,17 @@ class PreparedExam:
 class Refusal:
     record: Record
     reason: str
+    identity: Identity = field(default_factory=Identity)
+    has_both_sides: bool = False
+
+    @classmethod
+    def of(cls, record: Record, error: Exception) -> Refusal:
+        """The reason goes into reports, which travel, so it names files without the folders that they lie in."""
+        reason = str(error).removeprefix(f"{record.image}: ")
+        for folder in record.image.absolute().parents[:-1][:3]:  # their names may hold spaces
+            reason = reason.replace(f"{folder}{os.sep}", "")
+        identity = getattr(error, "identity", Identity())
+        return cls(record, _FOLDERS.sub("", reason), identity, isinstance(error, BothSides))
 
 
 def prepare(preprocessing: Callable, record: Record) -> PreparedExam | Refusal:
@@ -73,17 +106,25 @@ def prepare(preprocessing: Callable, record: Record) -> PreparedExam | Refusal:
     except Exception as error:
         if (cause := user_error_behind(error)) is None:
             raise
-        return Refusal(record, str(cause).removeprefix(f"{record.image}: "))
+        return Refusal.of(record, cause)
     image = item["image"]
     info = image.meta.get("exam") or ExamInfo(has_geometry=False)
     facts = Facts.of(info, item.get("lengths") or [image.shape[1]])
     return PreparedExam(record, image.as_tensor(), image.affine.numpy(), info, facts)
 
 
-class ExamDataset(Dataset):
-    """Prepares each record as it is asked for, and keeps nothing. A bad exam is a `Refusal`, not an error.
+def prepare_each_side(preprocessing: Callable, record: Record) -> list[PreparedExam | Refusal]:
+    """Two exams for a study of both sides, unless it has a label, which cannot be of both."""
+    exam = prepare(preprocessing, record)
+    if isinstance(exam, Refusal) and exam.has_both_sides and record.label is None:
+        return [prepare(preprocessing, replace(record, exam=f"{record.exam} ({side})", side=side)) for side in SIDES]
+    return [exam]
 
-    Under `torchrun` each process has its share, filled up with None so that all take the same number of steps.
+
+class ExamDataset(Dataset):
+    """Prepares each record as it is asked for, and keeps nothing. An item is the list from `prepare_each_side`.
+
+    Under `torchrun` each process has its share, filled up with empty lists so that all take the same number of steps.
 
     Args:
         data: records, or items such as {"image": path}.
@@ -95,12 +136,12 @@ class ExamDataset(Dataset):
     def __len__(self) -> int:
         return -(-len(self.data) // distributed.world_size())
 
-    def _transform(self, index: int) -> PreparedExam | Refusal | None:
+    def _transform(self, index: int) -> list[PreparedExam | Refusal]:
         if index >= len(self):
             raise IndexError(index)
         if (index := index * distributed.world_size() + distributed.rank()) >= len(self.data):
-            return None
+            return []
         record = self.data[index]
         if not isinstance(record, Record):
             record = Record(str(record["image"]), Path(record["image"]), record.get("label"))
-        return prepare(self.transform, record)
+        return prepare_each_side(self.transform, record)

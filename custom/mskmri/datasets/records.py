@@ -9,9 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from mskmri.errors import UserError
+from mskmri.io import vocabulary
+from mskmri.io.discovery import Found
+from mskmri.spelling import canonical
 
 SPLITS = ("train", "val", "test")
-_SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+_SPLIT_SPELLINGS = {
+    "train": "train, training, tr, trn, derivation, entrainement, apprentissage, entrenamiento, addestramento, treino",
+    "val": "val, valid, validate, validation, dev, tune, tuning, validierung, validacion, validazione, validacao",
+    "test": "test, testing, ts, tst, holdout, hold out, heldout, held out, prueba, teste",
+}
 
 
 @dataclass
@@ -22,9 +29,16 @@ class Record:
     patient: str | None = None
     split: str | None = None
     series: str | None = None
+    side: str | None = None  # "left" or "right"
+    study_uid: str | None = None
     files: list[Path] | None = None  # set where `image` holds several studies
     columns: dict[str, str] = field(default_factory=dict)  # the table's whole row
     row: int | None = None
+    patient_is_blank: bool = False  # in a table that names other rows' patients
+
+    @classmethod
+    def of(cls, found: Found) -> Record:
+        return cls(found.name, found.path, study_uid=found.study.partition("/")[0] or None, files=found.files)
 
     @property
     def where(self) -> str:
@@ -40,21 +54,26 @@ class Record:
         """A readable start for the name of a file about this exam."""
         return re.sub(r"[^A-Za-z0-9]+", "_", self.exam).strip("_")[-60:] or "exam"
 
+    def as_row(self, classes: Sequence[str]) -> dict[str, Any]:
+        """A row of a datalist that leads to this exam from any folder."""
+        label = None if self.label is None else classes[self.label]
+        row = {"image": str(self.image.absolute()), "label": label, "patient_id": self.patient, "series": self.series}
+        optional = {"side": self.side, "study_uid": self.study_uid if self.files else None}
+        return row | {key: value for key, value in optional.items() if value}
+
     def as_item(self) -> dict[str, Any]:
         """The input of the bundle's preprocessing."""
-        return {"image": self.image, "series": self.series, "files": self.files}
+        return {"image": self.image, "series": self.series, "side": self.side, "files": self.files}
 
 
-def canonical(value: object) -> str:
-    """One spelling for what a spreadsheet may have saved as `007`, `7` or `7.0`, or in another case."""
-    text = " ".join(str(value).split()).casefold()
-    whole = re.fullmatch(r"\+?0*(\d+)(?:[.,]0{1,2})?", text)
-    return whole[1] if whole else text
+def split_named(value: str) -> str | None:
+    """The split that `Training`, `test set` or `hold-out` means."""
+    text = re.sub(r" ?(set|data|cohort|split|group)$|^(internal|external) ", "", vocabulary.plain(value))
+    return next(iter(vocabulary.meanings(text, _SPLIT_SPELLINGS, before="^", after="$")), None)
 
 
 def parse_split(value: str) -> str:
-    split = _SPLIT_SPELLINGS.get(value.lower(), value.lower())
-    if split not in SPLITS:
+    if (split := split_named(value)) is None:
         raise UserError(f"the split {value!r} is not one of {', '.join(SPLITS)}")
     return split
 

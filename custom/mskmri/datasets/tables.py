@@ -1,141 +1,33 @@
-"""Label tables, as CSV, TSV, xlsx or a MONAI datalist, to rows of text and then to records."""
+"""A label table's rows to records: which column is which, which file a cell means, and what is wrong with a row."""
 
 from __future__ import annotations
 
-import csv
-import io
 import os
 import re
-import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import charset_normalizer
-
-from mskmri.datasets.records import Labels, Record, canonical, parse_split
+from mskmri.datasets.records import Labels, Record, parse_split, split_named
+from mskmri.datasets.sheets import COLUMNS, SURPLUS, Rows, column_key, read_rows
 from mskmri.errors import UserError, bullets
-from mskmri.files import read_json
+from mskmri.io import vocabulary
+from mskmri.io.discovery import Found, find_exams
 from mskmri.io.formats import READERS
-from mskmri.io.volume import MAX_UNPACKED_BYTES
+from mskmri.spelling import canonical
 
-COLUMNS = ("image", "label", "patient_id", "split", "series")
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json")
 MISSING = "no such file or folder"
-_DELIMITERS = ",;\t|"
-_PATIENT_COLUMNS = (
-    "patient",
-    "patientnumber",
-    "patientno",
-    "patid",
-    "pid",
-    "subjectid",
-    "subject",
-    "participantid",
-    "mrn",
+_NO_COLUMN = "none"  # in --columns
+_PATIENT_COLUMN = re.compile(
+    r"mrn|pid|(anon|anonymi[sz]ed|pseudo|research|id|no)?"
+    r"(pat|pt|patient|patienten|paciente|paziente|subj|subject|participant|person)(id|no|nr|num|number|nummer|code|key)?"
 )
-_SPLIT_COLUMNS = ("set", "subset", "partition", "dataset")
-_SURPLUS = "\0"  # key of a row's cells beyond the header
+_SPLIT_COLUMN = re.compile(r".*split|partition|(is|in)(test|train|training|val|validation)(set)?|testset|h[oe]ldout")
+_ROUNDED = re.compile(r"(?i)\d([.,]\d+)?E\+\d+")  # as a spreadsheet shows a long number
+_DITTO = {'"', "''", "\u201d", "\u3003", "ditto", "dito", "idem", "same", "same as above"}
 _NOT_AVAILABLE = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-", "?"}
-
-Rows = list[tuple[int, dict[str, str]]]  # (row number as a spreadsheet shows it, cells by column key)
-
-
-def column_key(name: object) -> str:
-    """`Patient ID`, `patient_id` and `PatientID` are one column."""
-    return re.sub(r"[\W_]+", "", str(name).casefold())
-
-
-def text_of(path: Path) -> str:
-    text = charset_normalizer.from_bytes(
-        path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1
-    ).best()
-    if text is None:
-        raise UserError(f"{path} is not a text table. Save it as CSV (UTF-8) or .xlsx.")
-    return str(text)
-
-
-def _clean(cells: Iterable[object]) -> list[str]:
-    return ["" if cell is None else str(cell).replace("\u200b", "").strip() for cell in cells]
-
-
-def grids(path: Path) -> Iterator[list[list[str]]]:
-    """Each way to read the file as rows of cells: a workbook's sheets, or the text under each usual delimiter."""
-    if path.suffix.lower() != ".xlsx":
-        text = text_of(path)
-        for delimiter in _DELIMITERS:
-            lines = io.StringIO(text, newline=None)
-            yield [_clean(row) for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
-        return
-    import openpyxl
-
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise UserError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB. Save the labels as CSV.")
-    for sheet in openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True).worksheets:
-        sheet.reset_dimensions()  # some writers declare too small a range
-        yield [_clean(row) for row in sheet.iter_rows(values_only=True)]
-
-
-def read_rows(path: Path, required: Sequence[Sequence[str]]) -> Rows:
-    """The rows under the first line that has, for each entry of `required`, one of its column names."""
-    try:
-        if path.suffix.lower() == ".json":
-            return _datalist_rows(path)
-        candidates = list(grids(path))
-    except UserError:
-        raise
-    except Exception as error:  # csv, json, zipfile and openpyxl each have their own kinds
-        raise UserError(f"{path} cannot be read as a table ({error}). Save it as CSV or .xlsx.") from error
-    wanted = [{column_key(name) for name in names} for names in required]
-
-    def header_line(grid: list[list[str]]) -> int | None:
-        return next(
-            (i for i, row in enumerate(grid) if all(names & set(map(column_key, row)) for names in wanted)), None
-        )
-
-    found = [(grid, line) for grid in candidates if (line := header_line(grid)) is not None]
-    if not found:
-        first = max((next((row for row in grid if any(row)), []) for grid in candidates), key=len, default=[])
-        raise UserError(
-            f"{path} has no header with the columns {' and '.join(names[0] for names in required)}; its first row is "
-            f"{first}. Add a header, or name your columns: --columns image=File,label=Diagnosis."
-        )
-    if len(found) > 1 and path.suffix.lower() == ".xlsx":
-        raise UserError(f"{path} has {len(found)} sheets with these columns. Keep one, or save it as CSV.")
-    grid, line = max(found, key=lambda pair: len(pair[0][pair[1]]))
-    header = [column_key(name) for name in grid[line]]
-    if repeated := {key for key in header if header.count(key) > 1} & set().union(map(column_key, COLUMNS), *wanted):
-        raise UserError(f"{path} has the column {min(repeated)} twice. Remove or rename one.")
-    for number, row in enumerate(grid if path.suffix.lower() != ".xlsx" else (), 1):
-        swallowed = (rest for cell in row for rest in cell.splitlines()[1:])
-        if any(rest.count(mark) == len(header) - 1 > 0 for rest in swallowed for mark in _DELIMITERS):
-            raise UserError(
-                f"{path}, row {number}: a quotation mark is not closed, and takes in later rows. Remove it."
-            )
-    return [
-        (number, dict(zip(header, row + [""] * len(header), strict=False)) | {_SURPLUS: "".join(row[len(header) :])})
-        for number, row in enumerate(grid[line + 1 :], line + 2)
-        if any(row) and row != grid[line]
-    ]
-
-
-def _datalist_rows(path: Path) -> Rows:
-    content = read_json(path)
-    sections = {"": content} if isinstance(content, list) else content
-    rows: Rows = []
-    for section in ("", "training", "train", "validation", "val", "testing", "test"):
-        for item in sections.get(section) or []:
-            cells = {"split": section} | (item if isinstance(item, dict) else {"image": item})
-            cells = {
-                key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in cells.items()
-            }
-            rows.append((len(rows) + 1, dict(zip(map(column_key, cells), _clean(cells.values()), strict=True))))
-    if len({cells["split"] for _, cells in rows}) == 1 and rows[0][1]["split"] in ("", "training", "train"):
-        for _, cells in rows:  # a lone list is a cohort still to be split
-            del cells["split"]
-    return rows
 
 
 class _Locator:
@@ -143,7 +35,7 @@ class _Locator:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._index = cache(self._read_folder)
+        self._index, self._studies = cache(self._read_folder), cache(self._find_studies)
 
     @staticmethod
     def _read_folder(folder: Path) -> dict[str, list[Path]]:
@@ -154,6 +46,15 @@ class _Locator:
                 index[canonical(entry.name[: -len(suffix)])].append(entry)
             index[canonical(entry.name)].append(entry)
         return index
+
+    @staticmethod
+    def _find_studies(folder: Path) -> dict[str, Found]:
+        return {exam.study.partition("/")[0]: exam for exam in find_exams(folder) if exam.study}
+
+    def files(self, folder: Path, study_uid: str) -> list[Path] | None:
+        """One study's files, in a folder that holds several."""
+        exam = self._studies(folder).get(study_uid)
+        return exam.files if exam and exam.path == folder else None
 
     def path(self, cell: str) -> Path:
         return self.root / Path(cell.replace("\\", "/")).expanduser()
@@ -171,6 +72,54 @@ class _Locator:
         return matches[0]
 
 
+def _split_column(path: Path, rows: Rows, taken: set[str]) -> str | None:
+    """The column that holds splits, whatever it is called: passing over it would train on the test exams."""
+    found = {}
+    for key in dict.fromkeys(key for _, cells in rows for key in cells if key not in taken):
+        values = [cells.get(key, "") for _, cells in rows]
+        splits = [split_named(value) for value in values if value]
+        holds_splits = bool({"val", "test"} & set(splits)) and splits.count(None) <= len(splits) / 2
+        if splits and (holds_splits or _SPLIT_COLUMN.fullmatch(key)):
+            found[tuple(map(split_named, values))] = key
+    if len(found) > 1:
+        raise UserError(
+            f"{path} has several columns that look like a split: {', '.join(found.values())}. "
+            f"Choose one with --columns split=NAME, or have one made with --columns split={_NO_COLUMN}."
+        )
+    return next(iter(found.values()), None)
+
+
+def _keys(path: Path, rows: Rows, columns: Mapping[str, str], *, strict: bool) -> dict[str, str]:
+    """The table's own key for each of `COLUMNS` that it has."""
+    present = list(dict.fromkeys(key for _, cells in rows for key in cells))
+    keys = {column: column_key(columns.get(column, column)) for column in COLUMNS}
+    keys = {column: key for column, key in keys.items() if key in present}
+    others = [key for key in present if key not in keys.values()]
+    patients = sorted((key for key in others if _PATIENT_COLUMN.fullmatch(key)), key=lambda key: "id" not in key)
+    if patients and "patient_id" not in keys | dict(columns):  # passing over it would split a patient without a word
+        keys["patient_id"] = patients[0]
+    if strict and "split" not in keys | dict(columns) and (split := _split_column(path, rows, set(keys.values()))):
+        keys["split"] = split
+    return keys
+
+
+def _patient(cell: str) -> str | None:
+    if _ROUNDED.fullmatch(cell):
+        raise UserError(
+            f"a spreadsheet has rounded the patient id to {cell}, which merges patients; format the column as text and "
+            "enter the ids again"
+        )
+    if cell.casefold() in _DITTO:
+        raise UserError("the patient id is a ditto mark; write it out")
+    return None if cell.lower() in _NOT_AVAILABLE else cell
+
+
+def _side(cell: str) -> str | None:
+    named = vocabulary.meanings(vocabulary.plain(cell), vocabulary.SIDES)
+    named = named or vocabulary.meanings(vocabulary.plain(cell), vocabulary.SHORT_SIDES, before="^", after="$")
+    return named[0] if len(named) == 1 else None
+
+
 def read_table(
     path: Path, labels: Labels, columns: Mapping[str, str] | None, *, strict: bool
 ) -> tuple[list[Record], list[str]]:
@@ -178,54 +127,65 @@ def read_table(
     columns = dict(columns or {})
     if unknown := sorted(set(columns) - set(COLUMNS)):
         raise UserError(f"--columns names {', '.join(unknown)}; the choices are {', '.join(COLUMNS)}.")
-    names = {column: columns.get(column, column) for column in COLUMNS}
-    rows = read_rows(path, [[names["image"]], [names["label"]]] if strict else [[names["image"]]])
-    if not rows:
+    required = [[columns.get(column, column)] for column in ("image", "label")[: 1 + strict]]
+    named = [name for key, name in columns.items() if name.lower() != _NO_COLUMN and (strict or key != "label")]
+    if not (rows := read_rows(path, required, named)):
         raise UserError(f"{path} lists no exams.")
-    present = set().union(*(cells for _, cells in rows))
-    if absent := [
-        name for key, name in columns.items() if column_key(name) not in present and (strict or key != "label")
-    ]:
-        raise UserError(f"{path} has no column {', '.join(absent)}, which --columns names.")
-    keys = {column: column_key(name) for column, name in names.items()}
-    if keys["patient_id"] not in present:  # passing over one of these would split a patient without a word
-        keys["patient_id"] = next((k for k in _PATIENT_COLUMNS if k in present), "patientid")
-    if keys["split"] not in present:  # or test exams would be trained on
-        holding = (k for k in _SPLIT_COLUMNS if any(cells.get(k, "").lower().startswith("train") for _, cells in rows))
-        keys["split"] = next(holding, "split")
+    keys, locate = _keys(path, rows, columns, strict=strict), _Locator(path.parent)
+    is_datalist = path.suffix.lower() == ".json"
+    has_patients = "patient_id" in keys and not is_datalist and any(cells[keys["patient_id"]] for _, cells in rows)
 
-    locate = _Locator(path.parent)
+    def parse_its_split(cell: str) -> str:
+        try:
+            return parse_split(cell)
+        except UserError as error:
+            advice = f"; if the column {keys['split']} is no split, give --columns split={_NO_COLUMN}"
+            raise UserError(f"{error}{advice if keys['split'] != 'split' else ''}") from None
+
     records, problems = [], []
     for number, cells in rows:
-        value = {column: cells.get(key, "") for column, key in keys.items()}
-        if strict and path.suffix.lower() == ".json" and not value["label"] and value["split"].startswith("test"):
+        value = defaultdict(str, {column: cells.get(key, "") for column, key in keys.items()})
+        if strict and is_datalist and not value["label"] and value["split"].startswith("test"):
             continue  # a datalist's test section is unlabelled by convention
         record = Record(
             value["image"].replace("\\", "/"), locate.path(value["image"] or "?"), row=number, columns=cells
         )
-        record.series = value["series"] or None
-        record.patient = None if value["patient_id"].lower() in _NOT_AVAILABLE else value["patient_id"]
-        faults = (
-            ["it has more cells than the header; put quotes around a value with a comma"]
-            if cells.pop(_SURPLUS, "")
-            else []
-        )
-        if not value["image"]:
-            faults.append("the image cell is empty; fill it in or remove the row")
-        steps = [
-            ("image", locate, bool(value["image"])),
-            ("label", labels, True),
-            ("split", parse_split, keys["split"] in cells),
+        record.series, record.side = value["series"] or None, _side(value["side"])
+        record.patient_is_blank = has_patients and not value["patient_id"]
+        faults = []
+        if cells.pop(SURPLUS, ""):
+            faults.append("it has more cells than the header; put quotes around a value with a comma")
+        steps: list[tuple[str, Callable, str]] = [
+            ("label", labels, value["label"]),
+            ("patient", _patient, value["patient_id"]),
         ]
-        for column, parse, applies in steps:
+        if value["image"]:
+            steps.insert(0, ("image", locate, value["image"]))
+        else:
+            faults.append("the image cell is empty; fill it in or remove the row")
+        if "split" in keys:
+            steps.append(("split", parse_its_split, value["split"]))
+        for attribute, parse, cell in steps:
             try:
-                if applies:
-                    setattr(record, column, parse(value[column]))  # type: ignore[operator]
+                setattr(record, attribute, parse(cell))
             except UserError as error:
                 faults += [str(error)] if strict else []
+        if value["study_uid"] and value["image"] and record.image.is_dir():
+            record.study_uid = value["study_uid"]
         problems += [f"{record.where}: {fault}" for fault in faults]
         records.append(record)
+    _find_in_shared_folders(records, locate)
     return records, problems
+
+
+def _find_in_shared_folders(records: Sequence[Record], locate: _Locator) -> None:
+    """Rows that name one folder and different studies each get their own study's files."""
+    for record in records:
+        if record.study_uid:
+            with suppress(UserError):  # reading it will say that the folder holds no exam
+                record.files = locate.files(record.image, record.study_uid)
+        if record.files:
+            record.exam += f" ({record.study_uid})"
 
 
 def raise_problems(source: Path | str, problems: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 import zipfile
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from mskmri.errors import UserError
+from mskmri.model.description import Description
 from mskmri.model.trained import Model
 
 DESCRIPTION = "model.json"  # its name inside an exported file
@@ -36,8 +38,12 @@ class OnnxNetwork(nn.Module):
         self.session = _session(path.resolve(), path.stat().st_ctime_ns)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.assess(*inputs)[0]
+
+    def assess(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         feed = {name.name: value.cpu().numpy() for name, value in zip(self.session.get_inputs(), inputs, strict=True)}
-        return torch.from_numpy(self.session.run(None, feed)[0])
+        logits, *more = map(torch.from_numpy, self.session.run(None, feed))
+        return logits, more[0] if more else torch.zeros(1)  # a file of format 1 has only the logits
 
 
 def _find(file: str | os.PathLike, bundle: str | os.PathLike | None) -> Path:
@@ -72,7 +78,7 @@ def open_model(bundle: str | os.PathLike | None, file: str | os.PathLike | None 
     if file is None:
         return Model.in_bundle(bundle or ".")
     path = _find(file, bundle)
-    exported = Model.described_by(embedded_description(path), path)
+    exported = Model(Description.from_json(embedded_description(path), path))
     if bundle is None or not (current := Model.in_bundle(bundle)).is_trained:
         return exported
     if current.identity != exported.identity:
@@ -80,6 +86,7 @@ def open_model(bundle: str | os.PathLike | None, file: str | os.PathLike | None 
             f"{path} is stale: it was exported from other weights, or with another threshold, than {bundle} has now. "
             "Run `mskmri export` again."
         )
+    current.description.int8 = exported.description.int8
     return current
 
 
@@ -91,11 +98,19 @@ def open_path(path: str | os.PathLike) -> tuple[Model, Path | None]:
     return open_model(bundle if bundle and path.resolve().parent.name == "models" else None, path), path
 
 
+def _load_torchscript(path: Path, device: torch.device | str) -> Any:
+    with zipfile.ZipFile(path) as archive:  # torch does not look at the checksums
+        if archive.testzip():
+            raise UserError(f"{path} is damaged. Copy or export it again.")
+    with warnings.catch_warnings(action="ignore"):  # about TorchScript being deprecated
+        return torch.jit.load(path, map_location=device).eval()
+
+
 def runnable(model: Model, file: str | os.PathLike | None = None, device: torch.device | str = "cpu") -> Any:
     """The network in its fastest exact form, or the exported `file`."""
     if file is not None:
         path = _find(file, model.bundle)
-        return OnnxNetwork(path) if path.suffix == ".onnx" else torch.jit.load(path, map_location=device).eval()
+        return OnnxNetwork(path) if path.suffix == ".onnx" else _load_torchscript(path, device)
     network = model.network()
     for encoder in network.encoders():
         encoder.fix_for_inference()

@@ -10,11 +10,12 @@ from typing import Any
 from mskmri.console import log
 from mskmri.datasets.layouts import Listing, find_table, list_dataset
 from mskmri.datasets.prepared import PreparedExam, prepare
-from mskmri.datasets.records import SPLITS, Record, canonical
+from mskmri.datasets.records import SPLITS, Record
 from mskmri.datasets.tables import MISSING
 from mskmri.errors import UserError
 from mskmri.files import file_sha256
 from mskmri.model.trained import Model
+from mskmri.spelling import canonical
 
 _SAMPLE = 3  # exams whose pixels are compared, to tell the training cohort from another with the same file names
 

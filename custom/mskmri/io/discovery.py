@@ -3,85 +3,141 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+import zipfile
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from mskmri.console import log, some
-from mskmri.datasets.records import Record
 from mskmri.errors import UserError
 from mskmri.io import formats
-from mskmri.io.dicom import headers as dicom
-from mskmri.io.exam import walk
+from mskmri.io.dicom import files
+from mskmri.io.dicom.files import Instance
+from mskmri.io.dicom.stacks import has_a_study_per_slice
 from mskmri.io.geometry import PLANES
+from mskmri.io.walk import Listed, walk
+from mskmri.spelling import natural_key
 
 # Exams that cannot be read get a row that says so, where other files are passed over.
 _UNREAD_SUFFIXES = (
-    ".mha",
-    ".mhd",
-    ".img",
-    ".mgz",
-    ".par",
-    ".npz",
-    ".h5",
-    ".mat",
-    ".tar",
-    ".tar.gz",
-    ".tgz",
-    ".7z",
-    ".rar",
-)
-_MASK = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentations?|labels(tr|ts))(?![a-z])")
+    ".mha", ".mhd", ".img", ".mgz", ".par", ".npz", ".h5", ".mat", ".tar", ".tar.gz", ".tgz", ".7z", ".rar",
+)  # fmt: skip
+_MASK = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentations?|labels(tr|ts|/final|/original))(?![a-z])")
+# A patient's disc has previews and a viewer beside its DICOM files.
+_DISC_NAMES = {"dicomdir", "dirfile", "ihe_pdi", "autorun.inf"}
+_PROGRAM_SUFFIXES = (".exe", ".dll", ".jar", ".dylib", ".msi")
+
+
+class Found(NamedTuple):
+    name: str  # its path in the folder, with the study's UID if it shares that path with other studies
+    path: Path
+    study: str = ""  # see `Instance.study`. Empty if it is not loose DICOM files
+    files: list[Path] | None = None  # set where `path` holds more than this exam
 
 
 @dataclass
 class _Folder:
-    path: Path
+    listed: Listed
     volumes: list[Path] = field(default_factory=list)
     dicoms: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # study -> file names
+    strays: list[Path] = field(default_factory=list)  # damaged DICOM files of no known study
     images: list[Path] = field(default_factory=list)
     unread: list[Path] = field(default_factory=list)
     children: list[_Folder] = field(default_factory=list)
     # Of the whole subtree: one instance of each study, which shows when two folders are copies.
     studies: dict[str, str] = field(default_factory=dict)
-    has_volumes: bool = False
+
+    @property
+    def path(self) -> Path:
+        return self.listed.path
+
+    def tree(self) -> Iterator[_Folder]:
+        yield self
+        for child in self.children:
+            yield from child.tree()
 
     def files_of(self, study: str) -> list[Path]:
-        own = [self.path / name for name in (*self.dicoms.get(study, []), *self.dicoms.get("", []))]
+        own = [self.path / name for name in self.dicoms.get(study, [])]
         return own + [file for child in self.children if study in child.studies for file in child.files_of(study)]
+
+    def sort_files(self) -> None:
+        instances: dict[Path, Instance] = {}
+        damaged = []
+        for file in (self.path / name for name in self.listed.names):
+            if formats.reader_for(file) or (file.suffix.lower() == ".zip" and not _is_viewer(file)):
+                self.volumes.append(file)
+            elif file.suffix.lower() in formats.IMAGE_SUFFIXES:
+                self.images.append(file)
+            elif files.looks_like_dicom(file):
+                try:
+                    if instance := files.identify(file):
+                        instances[file] = instance
+                except UserError:
+                    damaged.append(file)
+            elif file.name.lower().endswith(_UNREAD_SUFFIXES):
+                self.unread.append(file)
+        self._group(instances, damaged)
+
+    def _group(self, instances: dict[Path, Instance], damaged: list[Path]) -> None:
+        """A series stays together even if its study changes, so that reading it can refuse it for that."""
+        is_shattered = has_a_study_per_slice(list(instances.values()))
+        study_of_series: dict[str, str] = {}
+
+        def study_of(instance: Instance) -> str:
+            series = "all" if is_shattered else instance.series_uid or instance.study
+            return study_of_series.setdefault(series, instance.study)
+
+        for file, instance in instances.items():
+            study = study_of(instance)
+            self.dicoms[study].append(file.name)
+            self.studies[study] = min(instance.uid, self.studies.get(study, instance.uid))
+        for file, owners in files.owners(damaged, instances).items() if damaged else []:
+            studies = set(self.studies) if len(self.studies) == 1 else set(map(study_of, owners))
+            for study in studies:
+                self.dicoms[study].append(file.name)
+            if not studies:
+                self.strays.append(file)
+
+
+def _is_viewer(path: Path) -> bool:
+    """Whether a zip is a program, or empty. A damaged one may have been an exam."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name.lower() for name in archive.namelist()]
+    except Exception:  # zipfile raises several kinds
+        return False
+    is_program = any(name.endswith(_PROGRAM_SUFFIXES) for name in names)
+    return not names or (is_program and not any("dicomdir" in name or name.endswith(".dcm") for name in names))
 
 
 def _survey(root: Path, plane: str | None) -> _Folder:
     folders: dict[Path, _Folder] = {}
-    for path, names in walk(root):
+    for listed in walk(root):
+        path = listed.path
         other_plane = plane and path.name in PLANES and path.name != plane and (path.parent / plane).is_dir()
         if path != root and (path.parent not in folders or other_plane):
             continue
-        folder = folders[path] = _Folder(path)
+        folder = folders[path] = _Folder(listed)
+        folder.sort_files()
         if path != root:
             folders[path.parent].children.append(folder)
-        for file in (path / name for name in names):
-            if formats.reader_for(file) or file.suffix.lower() == ".zip":
-                folder.volumes.append(file)
-            elif file.suffix.lower() in formats.IMAGE_SUFFIXES:
-                folder.images.append(file)
-            elif file.is_file() and dicom.looks_like_dicom(file):
-                study, instance = dicom.identify(file) or ("", "")
-                folder.dicoms[study].append(file.name)
-                if study:
-                    folder.studies[study] = min(instance, folder.studies.get(study, instance))
-            elif file.name.lower().endswith(_UNREAD_SUFFIXES):
-                folder.unread.append(file)
     for folder in reversed(folders.values()):
-        folder.has_volumes = bool(folder.volumes) or any(child.has_volumes for child in folder.children)
         for child in folder.children:
             folder.studies = child.studies | folder.studies
+        names = {name.lower() for name in (*folder.listed.names, *(child.path.name for child in folder.children))}
+        if folder.studies and names & _DISC_NAMES:
+            folder.children = [child for child in folder.children if child.studies or _has_volumes(child)]
     return folders[root]
 
 
-def _exams(folder: _Folder, done: frozenset[str], depth: int) -> Iterator[tuple[Path, str, list[Path] | None]]:
-    """(path, name suffix, files) for each exam. A study is the smallest folder that holds all of it."""
+def _has_volumes(folder: _Folder) -> bool:
+    return any(inner.volumes for inner in folder.tree())
+
+
+def _exams(folder: _Folder, done: frozenset[str], depth: int) -> Iterator[Found]:
+    """A study is the smallest folder that holds all of it. Each name is only what follows the exam's path."""
     holders: dict[str, list[_Folder]] = defaultdict(list)
     for child in folder.children:
         for study in child.studies:
@@ -89,45 +145,48 @@ def _exams(folder: _Folder, done: frozenset[str], depth: int) -> Iterator[tuple[
     remaining = [study for study in folder.studies if study not in done]
     copied = {study for study in remaining if len({c.studies[study] for c in holders[study]}) < len(holders[study])}
     here = [s for s in remaining if s in folder.dicoms or (len(holders[s]) > 1 and s not in copied)]
-    if len(folder.studies) == len(remaining) == 1 and (here or (depth and not copied)) and not folder.has_volumes:
-        yield folder.path, "", None
+    if len(folder.studies) == len(remaining) == 1 and (here or (depth and not copied)) and not _has_volumes(folder):
+        has_links = any(inner.listed.has_links for inner in folder.tree())  # they may lead to other exams
+        yield Found("", folder.path, remaining[0], folder.files_of(remaining[0]) if has_links else None)
         return
 
-    found = [(file, "", None) for file in folder.volumes]
-    found += [
-        (folder.path, f" (study {i})" if len(here) > 1 else "", folder.files_of(study))  # type: ignore[misc]
-        for i, study in enumerate(here, 1)
-    ]
-    below = [exam for child in folder.children for exam in _exams(child, done | set(here), depth + 1)]
+    found = [Found("", file) for file in folder.volumes]
+    uids = Counter(study.partition("/")[0] for study in here)
+    for study in here:
+        uid = study.partition("/")[0]
+        name = f" ({uid if uid and uids[uid] == 1 else folder.studies[study]})" if len(here) > 1 else ""
+        found.append(Found(name, folder.path, study, folder.files_of(study)))
+    done |= set(here)
+    below = [exam for child in folder.children for exam in _exams(child, done, depth + 1)]
     if folder.volumes or not (below or folder.studies or folder.images):
         stacks = [file for file in folder.images if file.suffix.lower().startswith(".tif")]
-        found += [(file, "", None) for file in folder.unread + stacks]
+        found += [Found("", file) for file in folder.unread + stacks]
     is_empty = not (found or below or folder.studies)
-    if is_empty and (folder.images or folder.dicoms or depth == 1):  # an empty folder is reported, not skipped
-        yield folder.path, "", None
-    elif "" in folder.dicoms and not set(folder.dicoms) - {""}:
-        yield from ((folder.path / name, "", None) for name in folder.dicoms[""])
+    if is_empty and (folder.images or folder.strays or (depth == 1 and not folder.listed.has_results)):
+        yield Found("", folder.path)  # an empty folder is reported, not skipped
+    else:
+        yield from (Found("", file) for file in folder.strays)
     yield from found + below
 
 
-def _is_mask(record: Record) -> bool:
-    return bool(formats.reader_for(record.image) and _MASK.search(record.exam))
+def _is_mask(exam: Found) -> bool:
+    return bool(formats.reader_for(exam.path) and _MASK.search(exam.name))
 
 
-def find_exams(path: Path, plane: str | None = None) -> list[Record]:
-    """One record for each exam at or under `path`. Of sibling folders named after planes, only `plane` is searched."""
+def find_exams(path: Path, plane: str | None = None) -> list[Found]:
+    """Each exam at or under `path`. Of sibling folders named after planes, only `plane` is searched."""
     if not path.exists():
         raise UserError(f"{path}: no such file or folder. Check --dataset_dir.")
-    if path.is_file():
-        return [Record(path.name, path)]
-    records = [
-        Record((path.resolve().name if exam == path else exam.relative_to(path).as_posix()) + suffix, exam, files=files)
-        for exam, suffix, files in _exams(_survey(path, plane), frozenset(), 0)
-    ]
-    masks = [record.exam for record in records if _is_mask(record)]
-    if 0 < len(masks) < len(records):
+    if not path.is_dir():
+        return [Found(path.name, path)]
+    exams = []
+    for exam in _exams(_survey(path, plane), frozenset(), 0):
+        place = path.resolve().name if exam.path == path else exam.path.relative_to(path).as_posix()
+        exams.append(exam._replace(name=place + exam.name))
+    masks = [exam.name for exam in exams if _is_mask(exam)]
+    if 0 < len(masks) < len(exams):
         log.info(f"Note: passed over as masks, by their names: {some(masks)}. List them in a table if they are exams.")
-        records = [record for record in records if not _is_mask(record)]
-    if not records:
+        exams = [exam for exam in exams if not _is_mask(exam)]
+    if not exams:
         raise UserError(f"{path} holds no exams (DICOM, zip, NIfTI, NRRD, .npy, .pck or folders of slice images).")
-    return sorted(records, key=lambda record: formats.natural_key(Path(record.exam)))
+    return sorted(exams, key=lambda exam: natural_key(exam.name))

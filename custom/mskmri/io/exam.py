@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import warnings
-import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,13 +12,14 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from mskmri.errors import UserError
-from mskmri.files import OUTPUT_MARKER
+from mskmri.errors import UserError, user_error_behind
 from mskmri.io import formats, geometry
-from mskmri.io.dicom import headers as dicom
+from mskmri.io.dicom.files import looks_like_dicom
 from mskmri.io.dicom.pixels import read_stack
-from mskmri.io.series import SeriesRules, choose_series
-from mskmri.io.volume import MAX_FILES, MAX_UNPACKED_BYTES, Volume
+from mskmri.io.dicom.stacks import find_stacks
+from mskmri.io.series.choice import SeriesRules, choose_series, describe, sides_in, tie
+from mskmri.io.volume import BothSides, Identity, Unreadable, Volume
+from mskmri.io.walk import files_in, opened
 
 
 def read_exam(
@@ -28,115 +27,114 @@ def read_exam(
     plane: str | None = None,
     *,
     series: str | int | None = None,
+    side: str | None = None,
     rules: SeriesRules | None = None,
     files: Sequence[Path] | None = None,
+    trust_placeholder: bool = False,
 ) -> MetaTensor:
-    """Read one exam on its own grid.
+    """Read one exam on its own grid. What a model may hold against it is in the `objections` of its `ExamInfo`.
 
     Args:
         path: a DICOM file, series or study, a zip of one, a NIfTI, NRRD, `.npy` or `.pck` file, or a folder of
             slice images.
         plane: "sagittal", "coronal" or "axial". It picks the series, and refuses thick slices of another plane.
         series: a DICOM series' number, UID or description, in place of the `rules`.
+        side: "left" or "right", for a study of both.
         files: the exam's own files, where `path` holds several studies.
+        trust_placeholder: orient by an identity affine too, as the models of format 1 were trained.
 
     Returns:
         Rescaled values as float32 of shape (1, X, Y, Z), with a RAS affine and an `ExamInfo` in `meta["exam"]`.
         An array without geometry keeps its (slice, row, column) order and has the identity affine.
 
     Raises:
-        UserError: the exam is missing, damaged, ambiguous or too large. The message starts with its path.
+        Unreadable: the exam is missing, damaged, ambiguous or too large. The message starts with its path.
     """
     path, rules = Path(path), rules or SeriesRules()
     if plane is not None:
         geometry.check_plane(plane)
+    with _reading(path) as source:
+        files = files or files_in(source)
+        if dicoms := _dicom_files(files):
+            volume = _read_study(dicoms, plane, rules, None if series is None else str(series), side)
+        else:
+            _check(volume := _read_other(files, trust_placeholder))
+        voxels, info = volume.voxels, volume.info
+        if plane and info.has_geometry and info.slice_axis is None:
+            info.slice_axis, info.notes = geometry.slice_axis(volume.affine, voxels.shape, plane, oblique=rules.oblique)
+        info.plane = plane
+    return MetaTensor(torch.from_numpy(voxels)[None], affine=torch.from_numpy(volume.affine), meta={"exam": info})
+
+
+def sides_of_exam(path: Path, files: Sequence[Path] | None = None) -> set[str]:
+    """The sides that a study's headers show. No pixel is read."""
+    with _reading(path) as source:
+        dicoms = _dicom_files(files or files_in(source))
+        return sides_in(describe(find_stacks(dicoms), SeriesRules())) if dicoms else set()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    """Open `path`, and turn whatever goes wrong into an `Unreadable` that starts with it."""
     try:
         if not path.exists():
             raise UserError("no such file or folder. Check the path")
         with opened(path) as source, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="pydicom")  # about values that do not bear on the image
-            volume = _read(source, files, plane, rules, None if series is None else str(series))
-        voxels = _checked(volume)
-        info = volume.info
-        if plane and info.has_geometry and info.slice_axis is None:
-            info.slice_axis, info.notes = geometry.slice_axis(volume.affine, voxels.shape, plane, oblique=rules.oblique)
-        info.plane = plane
-    except UserError as error:
-        raise UserError(f"{path}: {error}.") from None
+            yield source
+    except Unreadable as error:
+        raise type(error)(f"{path}: {error}.", error.identity) from None
     except Exception as error:  # a parser can raise anything on a damaged file, and one exam must not stop a batch
-        reason = " ".join(str(error).split())[:200]
-        raise UserError(
-            f"{path}: it cannot be read ({type(error).__name__}: {reason}). Copy or export it again."
-        ) from error
-    return MetaTensor(torch.from_numpy(voxels)[None], affine=torch.from_numpy(volume.affine), meta={"exam": info})
+        if cause := user_error_behind(error):
+            raise Unreadable(f"{path}: {str(cause).removesuffix('.')}.") from None
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else " ".join(str(error).split())[:200]
+        message = f"{path}: it cannot be read ({type(error).__name__}: {reason}). Copy or export it again."
+        raise Unreadable(message) from None
 
 
-def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+def _dicom_files(files: Sequence[Path]) -> list[Path]:
+    others = [
+        file for file in files if not formats.reader_for(file) and file.suffix.lower() not in formats.IMAGE_SUFFIXES
+    ]
+    return [file for file in sorted(others) if looks_like_dicom(file)]
 
 
-def files_in(path: Path) -> list[Path]:
-    """An exam's files in a stable order, less the clutter of operating systems."""
-    if not path.is_dir():
-        return [path]
-    found: list[Path] = []
-    for folder, names in walk(path):
-        found += [folder / name for name in names]
-        if len(found) > MAX_FILES:
-            raise UserError(f"it holds more than {MAX_FILES:,} files, the limit for one exam. Give one study's folder")
-    return found
-
-
-def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder under `root` but our own results, with its file names. Links are followed, unless they loop."""
-    for top, folders, names in os.walk(root, followlinks=True):
-        here = Path(top)
-        inner = [
-            name for name in sorted(folders) if not is_clutter(name) and not (here / name / OUTPUT_MARKER).exists()
-        ]
-        folders[:] = [name for name in inner if not here.resolve().is_relative_to((here / name).resolve())]
-        yield here, sorted(name for name in names if not is_clutter(name))
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Path]:
-    """`path` itself or, for a zip, a private scratch folder with its contents."""
-    if path.suffix.lower() != ".zip" or path.is_dir():
-        yield path
-        return
-    with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(prefix="mskmri-") as scratch:
-        members = archive.infolist()
-        if len(members) > MAX_FILES or sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
-            raise UserError(
-                f"it unpacks to more than the limit of {MAX_FILES:,} files or {MAX_UNPACKED_BYTES >> 30} GiB. "
-                "Zip one study at a time"
-            )
-        if len({member.filename for member in members}) < len(members):
-            raise UserError("it holds several files under one name. Zip the study with its folders")
-        archive.extractall(scratch)  # drops "..", drives and leading slashes, and makes no links
-        yield Path(scratch)
-
-
-def _read(
-    path: Path, files: Sequence[Path] | None, plane: str | None, rules: SeriesRules, series: str | None
+def _read_study(
+    files: Sequence[Path], plane: str | None, rules: SeriesRules, name: str | None, side: str | None
 ) -> Volume:
-    files = files or files_in(path)
+    stacks = find_stacks(files)
+    frame = stacks[0].first
+    identity = Identity(frame.text("StudyInstanceUID"), frame.text("AccessionNumber"), side or "")
+    try:
+        study = describe(stacks, rules)
+        if len(sides := sides_in(study)) == 1:
+            identity = identity._replace(side=sides.pop())
+        chosen, *equals = choose_series(study, plane, rules, name, side)
+        volume = read_stack(chosen.stack)
+        if any(not np.array_equal(read_stack(other.stack).voxels, volume.voxels) for other in equals):
+            raise tie([chosen, *equals])
+        _check(volume)
+    except UserError as error:
+        raise (BothSides if isinstance(error, BothSides) else Unreadable)(str(error), identity) from None
+    info = volume.info
+    info.contrast, info.role, info.slice_axis = chosen.contrast, chosen.role, chosen.slice_axis
+    info.notes, info.objections = chosen.notes, chosen.objections(rules)
+    info.identity, info.side_is_stated = identity._replace(side=side or chosen.side or ""), chosen.side_is_stated
+    return volume
+
+
+def _read_other(files: Sequence[Path], trust_placeholder: bool) -> Volume:
     volumes = [(reader, file) for file in files if (reader := formats.reader_for(file))]
     images = [file for file in files if file.suffix.lower() in formats.IMAGE_SUFFIXES]
-    others = sorted(set(files) - set(images) - {file for _, file in volumes})
-    if dicoms := [file for file in others if dicom.looks_like_dicom(file)]:
-        choice = choose_series(dicom.find_stacks(dicoms), plane, rules, series)
-        volume = read_stack(choice.stack)
-        volume.info.contrast, volume.info.slice_axis, volume.info.notes = (
-            choice.contrast,
-            choice.slice_axis,
-            choice.notes,
-        )
-        return volume
     if len(volumes) > 1:
         raise UserError(f"it holds {len(volumes)} volumes ({volumes[0][1].name}, ...). Give the file of one")
     if volumes:
-        return volumes[0][0](volumes[0][1])
+        volume = volumes[0][0](volumes[0][1])
+        if volume.info.has_geometry and geometry.is_placeholder(volume.affine):
+            array = Volume.without_orientation(volume.voxels, "its affine is the identity, which is only a placeholder")
+            volume.info.objections = array.info.objections
+            return volume if trust_placeholder else array
+        return volume
     if len(images) == 1:
         raise UserError("it is a single image file. Give the folder with all slices of the exam")
     if images:
@@ -146,7 +144,8 @@ def _read(
     )
 
 
-def _checked(volume: Volume) -> np.ndarray:
+def _check(volume: Volume) -> None:
+    """Make the voxels 3D and float32, if they are an image at all."""
     voxels = volume.voxels
     while voxels.ndim > 3 and voxels.shape[-1] == 1:
         voxels = voxels[..., 0]
@@ -156,10 +155,9 @@ def _checked(volume: Volume) -> np.ndarray:
         raise UserError(f"its values are {voxels.dtype}, not real numbers. Save the magnitude image")
     if not np.isfinite(volume.affine).all() or abs(np.linalg.det(volume.affine[:3, :3])) < 1e-9:
         raise UserError("its voxel size or orientation is invalid. Convert it again from DICOM")
-    voxels = voxels.astype(np.float32, copy=False)
+    volume.voxels = voxels = voxels.astype(np.float32, copy=False)
     low, high = voxels.min(), voxels.max()
     if not (np.isfinite(low) and np.isfinite(high)):
         raise UserError("it has NaN or infinite voxels. Replace them, or convert the exam again")
     if low == high:
         raise UserError(f"it is constant (every voxel is {low:g}). Export the exam again")
-    return voxels

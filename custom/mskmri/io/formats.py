@@ -1,4 +1,4 @@
-"""Readers for everything but DICOM: NIfTI, NRRD, NumPy arrays and folders of slice images."""
+"""Exams without geometry: NumPy arrays and folders of slice images. `READERS` has every format of one file."""
 
 from __future__ import annotations
 
@@ -8,56 +8,22 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import nibabel
-import nrrd
 import numpy as np
 from PIL import Image
 
 from mskmri.errors import UserError
 from mskmri.io.volume import MAX_UNPACKED_BYTES, Volume, check_size, grey
+from mskmri.io.volume_files import read_nifti, read_nrrd
+from mskmri.spelling import natural_key
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff")
-_NRRD_TO_RAS = {
-    **dict.fromkeys(("right-anterior-superior", "ras"), (1, 1, 1)),
-    **dict.fromkeys(("left-anterior-superior", "las"), (-1, 1, 1)),
-    **dict.fromkeys(("left-posterior-superior", "lps"), (-1, -1, 1)),
-}
-_NO_ORIENTATION = (
-    "its header has no orientation, so its plane is unknown. Convert it again from DICOM, "
-    "or save it as a .npy array of (slice, row, column)"
-)
-
-
-def read_nifti(path: Path) -> Volume:
-    image = nibabel.load(path)
-    check_size(image.shape)
-    if not (image.header["sform_code"] or image.header["qform_code"]):
-        raise UserError(_NO_ORIENTATION)
-    affine = image.affine.copy()
-    affine[:3] *= {"meter": 1000, "micron": 0.001}.get(image.header.get_xyzt_units()[0], 1)
-    if channels := image.get_data_dtype().names:
-        return Volume(grey(np.stack([np.asarray(image.dataobj)[name] for name in channels], axis=-1)), affine)
-    return Volume(np.array(image.dataobj), affine)
-
-
-def read_nrrd(path: Path) -> Volume:
-    with path.open("rb") as file:
-        header = nrrd.read_header(file)
-        check_size(header["sizes"])
-        signs = _NRRD_TO_RAS.get(header.get("space", "").lower())
-        if signs is None or "space directions" not in header:
-            raise UserError(_NO_ORIENTATION)
-        voxels = nrrd.read_data(header, file, str(path))
-    directions = np.asarray(header["space directions"], dtype=float)
-    spatial = ~np.isnan(directions).any(axis=1)
-    affine = np.eye(4)
-    affine[:3] = np.diag(signs) @ np.column_stack([*directions[spatial][:3], header.get("space origin", np.zeros(3))])
-    return Volume(voxels.transpose(np.argsort(~spatial, kind="stable")), affine)
 
 
 def read_npy(path: Path) -> Volume:
     array = np.lib.format.open_memmap(path, mode="r")
     check_size(array.shape)
+    if path.stat().st_size > array.offset + array.nbytes:
+        raise UserError(f"it holds more data than its header's shape, {array.shape}. Save one array to a file")
     return _array_volume(np.array(array))
 
 
@@ -88,8 +54,11 @@ class _PickledDtype:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    """Rebuilds a numeric array without calling anything that the file names."""
+class _ArrayUnpickler(pickle._Unpickler):
+    """Rebuilds a numeric array without calling anything that the file names.
+
+    It is the unpickler that is written in Python: the compiled one allocates a table of any size that a file asks for.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         stand_ins: dict[tuple[str, str], Any] = {
@@ -129,11 +98,6 @@ def _array_volume(array: np.ndarray) -> Volume:
     return Volume.without_geometry(array)
 
 
-def natural_key(path: Path) -> list[Any]:
-    """Sorts `2.png` before `10.png`."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path).lower()))]
-
-
 def read_slice_images(paths: Sequence[Path]) -> Volume:
     if len({path.parent for path in paths}) > 1:
         raise UserError("it has slice images in several folders. Give the folder of one series")
@@ -144,11 +108,13 @@ def read_slice_images(paths: Sequence[Path]) -> Volume:
         try:
             with Image.open(path) as image:
                 check_size((len(paths), *image.size))
+                image.verify()  # decoding skips a PNG's checksums
+            with Image.open(path) as image:
                 if getattr(image, "n_frames", 1) > 1:
                     raise UserError("it has several pages. Save one file per slice")
                 is_grey = len(image.getbands()) == 1 and image.mode != "P"
                 slices.append(np.asarray(image) if is_grey else grey(np.asarray(image.convert("RGB"))))
-        except (OSError, UserError, Image.DecompressionBombError) as error:
+        except (OSError, SyntaxError, UserError, Image.DecompressionBombError) as error:
             raise UserError(f"{path.name} cannot be used: {error}") from None
         if (slices[-1].shape, slices[-1].dtype) != (slices[0].shape, slices[0].dtype):
             raise UserError(
@@ -159,7 +125,7 @@ def read_slice_images(paths: Sequence[Path]) -> Volume:
 
 def _check_numbering(paths: Sequence[Path]) -> None:
     """The first number in which the names differ must count evenly, and nothing else may lie among them."""
-    keys = [natural_key(Path(path.stem)) for path in paths]
+    keys = [natural_key(path.stem) for path in paths]
     patterns = [tuple(key[::2]) for key in keys]
     usual = max(set(patterns), key=patterns.count)
     if len(usual) == 1 or patterns.count(usual) == 1:  # not a numbered set

@@ -19,6 +19,7 @@ DISPLAY = {
     "axial": np.array([[0, 0, -1], [0, -1, 0], [-1, 0, 0]]),
 }
 PLANES = tuple(DISPLAY)
+SIDES = ("left", "right")
 OBLIQUE = "oblique"  # between coronal and sagittal, with nothing to tell which
 
 OBLIQUE_DEGREES = 32  # further than this from both coronal and sagittal, the nearest axis says little in a shoulder
@@ -48,16 +49,25 @@ def tilt(normal: np.ndarray, plane: str) -> float:
     return math.degrees(math.acos(min(1.0, abs(float(normal @ DISPLAY[plane][0])))))
 
 
+def is_placeholder(affine: np.ndarray) -> bool:
+    """Whether this is what a library writes when it is given an array and no geometry."""
+    return bool((np.abs(affine) == np.eye(4)).all())
+
+
+def centre_of(affine: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    return (affine @ [*((np.array(shape) - 1) / 2), 1])[:3]
+
+
 def side_from_position(affine: np.ndarray, shape: Sequence[int]) -> str | None:
-    x = (affine @ [*((np.array(shape) - 1) / 2), 1])[0]
-    return None if abs(x) < OFF_CENTRE_MM else "R" if x > 0 else "L"
+    x = centre_of(affine, shape)[0]
+    return None if abs(x) < OFF_CENTRE_MM else "right" if x > 0 else "left"
 
 
 def plane_of(normal: np.ndarray, *, oblique: bool, side: str | None = None, named: str | None = None) -> str:
     """The plane of slices with this normal.
 
     With `oblique` (a shoulder) the coronal plane runs from posteromedial to anterolateral and may lie nearer to
-    sagittal. The plane `named` in the description settles that, or else the `side` ("L" or "R").
+    sagittal. The plane `named` in the description settles that, or else the `side` ("left" or "right").
     """
     nearest = min(PLANES, key=lambda plane: tilt(normal, plane))
     if nearest == "axial" or not oblique:
@@ -69,7 +79,7 @@ def plane_of(normal: np.ndarray, *, oblique: bool, side: str | None = None, name
         return nearest
     if side is None:
         return OBLIQUE
-    return "coronal" if (normal[0] * normal[1] < 0) == (side == "R") else "sagittal"
+    return "coronal" if (normal[0] * normal[1] < 0) == (side == "right") else "sagittal"
 
 
 def can_reslice(affine: np.ndarray, shape: Sequence[int]) -> bool:

@@ -10,42 +10,53 @@ import numpy as np
 from mskmri.datasets.records import Labels
 from mskmri.errors import UserError
 
-RULES = ("accuracy", "youden", "sensitivity")
+RULES = ("youden", "accuracy", "sensitivity")
 
 
 @dataclass(frozen=True)
 class Decision:
-    """The class `positive` if its probability reaches `threshold`, and otherwise the most probable of the rest."""
+    """The class `positive` if its probability reaches `threshold`, and otherwise the most probable of the rest.
+
+    With `shares`, each probability is first divided by its class's share, so that a rare class is found as readily
+    as a common one.
+    """
 
     rule: str = "most probable class"
     positive: int | None = None
     threshold: float | None = None
+    shares: list[float] | None = None
 
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """(..., K) -> (...)."""
         scores = np.array(probabilities, dtype=float)
+        if self.shares is not None:
+            scores /= self.shares
         if self.positive is not None and self.threshold is not None:
             scores[..., self.positive] = np.where(scores[..., self.positive] >= self.threshold, 2, -1)
         return scores.argmax(axis=-1)
 
     def describe(self, classes: Sequence[str]) -> str:
+        if self.shares is not None:
+            shares = ", ".join(f"{name} {share:.3f}" for name, share in zip(classes, self.shares, strict=True))
+            return f"the class whose probability is largest against its mean on validation ({shares})"
         if self.positive is None:
             return f"the {self.rule}"
-        return f"{classes[self.positive]} from a probability of {self.threshold:.3f} ({self.rule} on validation)"
+        name = classes[self.positive]
+        return f"{name} only if its probability is {self.threshold:.3f} or more ({self.rule} on validation)"
 
 
 class OperatingPoint:
     """How to choose a `Decision`.
 
     Args:
-        rule: "accuracy" (the knee paper's), "youden" (the largest sensitivity + specificity), or "sensitivity" (the
-            highest threshold that reaches `target_sensitivity`).
+        rule: "youden" (the largest sensitivity + specificity), "accuracy" (the knee paper's, which gives up on a rare
+            class), or "sensitivity" (the highest threshold that reaches `target_sensitivity`).
         positive: the class that the threshold is for, against the rest. Of two classes it is the second by default.
-            With more and none named, the most probable class is predicted.
+            With more and none named, "youden" weighs all classes alike and "accuracy" takes the most probable.
     """
 
     def __init__(
-        self, classes: Sequence[str], rule: str = "accuracy", positive: object = None, target_sensitivity: float = 0.9
+        self, classes: Sequence[str], rule: str = "youden", positive: object = None, target_sensitivity: float = 0.9
     ) -> None:
         if rule not in RULES:
             raise UserError(f"the operating point {rule!r} is not one of {', '.join(RULES)}.")
@@ -53,21 +64,29 @@ class OperatingPoint:
             raise UserError(f"the target sensitivity must be above 0 and at most 1, not {target_sensitivity}.")
         self.rule, self.target = rule, target_sensitivity
         self.positive = Labels(classes).get(positive) if positive is not None else 1 if len(classes) == 2 else None
-        if self.positive is None and (positive is not None or rule != "accuracy"):
+        if self.positive is None and (positive is not None or rule == "sensitivity"):
             raise UserError(f"the operating point {rule} needs --operating_class, one of {', '.join(classes)}.")
 
     def fit(self, probabilities: np.ndarray, labels: np.ndarray) -> Decision:
         if self.positive is None:
-            return Decision()
+            shares = probabilities.mean(axis=0, dtype=float).round(6).clip(1e-6).tolist()
+            return Decision("balanced classes", shares=shares) if self.rule == "youden" else Decision()
         scores, truth = probabilities[:, self.positive].astype(float), labels == self.positive
         edges = np.unique([0.0, *scores, 1.0])
-        thresholds = (edges[:-1] + edges[1:]) / 2  # as far as can be from any validation exam
+        # As far as can be from any validation exam, except for the default: it stays as near to the class's mean
+        # probability as validation allows, because a few tears say little about how faint the next one will be.
+        thresholds = (edges[:-1] + edges[1:]) / 2
+        if self.rule == "youden":
+            margins = np.diff(edges) / 4
+            thresholds = np.clip(scores.mean(), edges[:-1] + margins, edges[1:] - margins)
         found = truth.sum() - np.searchsorted(np.sort(scores[truth]), thresholds)
         cleared = np.searchsorted(np.sort(scores[~truth]), thresholds)
         if self.rule == "sensitivity":
             reached = thresholds[found >= self.target * truth.sum() - 1e-9]
             return Decision(f"sensitivity of {self.target:g}", self.positive, float(reached.max(initial=0)))
-        merit = found + cleared if self.rule == "accuracy" else found * (~truth).sum() + cleared * truth.sum()
+        if self.rule == "accuracy":
+            name, merit, centre = "best accuracy", found + cleared, 0.5
+        else:
+            name, merit, centre = "Youden's index", found * (~truth).sum() + cleared * truth.sum(), scores.mean()
         best = thresholds[merit == merit.max()]
-        name = "best accuracy" if self.rule == "accuracy" else "Youden's index"
-        return Decision(name, self.positive, float(best[np.abs(best - 0.5).argmin()]))
+        return Decision(name, self.positive, float(best[np.abs(best - centre).argmin()]))

@@ -2,40 +2,27 @@
 
 from __future__ import annotations
 
-import copy
+import hashlib
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from monai.bundle import ComponentLocator, ConfigParser
+from monai.bundle import ConfigParser
 
-from mskmri.config.context import declared
 from mskmri.console import some, workflow_command
 from mskmri.errors import UserError
-from mskmri.files import digest, file_sha256, read_csv, read_json
+from mskmri.files import read_csv, read_json
 from mskmri.model import store
+from mskmri.model.building import build, standalone, without_downloads
 from mskmri.model.decision import Decision
+from mskmri.model.description import Description, Finding
+from mskmri.model.guard import Guard
+from mskmri.model.naming import finding_name
 
-FORMAT_VERSION = 1
 PATH_SETTINGS = ("bundle_root", "dataset_dir", "labels", "output_dir", "cache_dir", "model", "start_from")
-_shared_locator = cache(ComponentLocator)  # each new one scans all of MONAI
-
-
-def build(config: Any) -> Any:
-    """Instantiate a config that stands alone."""
-    parser = ConfigParser({"item": copy.deepcopy(config)})
-    parser.locator = _shared_locator()
-    return parser.get_parsed_content("item")
-
-
-def without_downloads(config: Any) -> Any:
-    if isinstance(config, dict):
-        return {key: False if key == "pretrained" else without_downloads(value) for key, value in config.items()}
-    return [without_downloads(item) for item in config] if isinstance(config, list) else config
 
 
 def check_bundle(bundle: str | os.PathLike) -> Path:
@@ -47,43 +34,57 @@ def check_bundle(bundle: str | os.PathLike) -> Path:
 
 @dataclass
 class Model:
-    """`description` is the content of `model.json`; docs/formats.md lists its keys.
+    """What a bundle or an exported file holds.
 
     Attributes:
         bundle: the folder with its weights, or None where only an exported file is at hand.
+        dataset: `dataset.json`: the training table's place, how it was read, and its patients. No export has it.
+        split: the rows of `split.csv`. No export has them.
     """
 
-    description: dict[str, Any]
+    description: Description
     bundle: Path | None = None
+    dataset: dict[str, Any] = field(default_factory=dict)
+    split: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def in_bundle(cls, bundle: str | os.PathLike) -> Model:
         """The bundle's model. An untrained bundle has the architecture of its train.json, which cannot score."""
         root = check_bundle(bundle)
-        store.settle(root / "models")
-        if (path := root / "models/model.json").exists():
-            try:
-                return cls.described_by(read_json(path), path, root)
-            except (ValueError, KeyError, TypeError) as error:
-                if isinstance(error, UserError):
-                    raise
-                raise UserError(f"{path} is damaged ({error}). Restore it, or train again.") from None
-        if (root / "models/model.pt").exists():
-            raise UserError(f"{path} is missing, and model.pt cannot be used without it. Copy the two together.")
+        with store.locked(root):
+            if (root / "models/model.json").exists():
+                return cls._trained(root)
+            if (root / "models/model.pt").exists():
+                raise UserError(f"{root / 'models/model.json'} is missing, and model.pt cannot be used without it.")
         parser = ConfigParser(read_json(root / "configs/train.json") | {"dataset_dir": None, "labels": None})
-        settings = {key: declared(key, parser) for key in ("plane", "task", "backbone", "image_size", "epochs")}
-        parts = {"classes": declared("classes", parser), "preprocessing": declared("preprocessing", parser)}
-        return cls(parts | {"settings": settings, "network": without_downloads(declared("network_def", parser))}, root)
+        meta, classes = read_json(root / "configs/metadata.json"), standalone("classes", parser)
+        description = Description(
+            name=meta["name"],
+            version=meta["version"],
+            findings=[Finding(finding_name(meta["name"], classes), classes)],
+            settings={key: standalone(key, parser) for key in ("plane", "task", "backbone", "image_size", "epochs")},
+            network=without_downloads(standalone("network_def", parser)),
+            preprocessing=standalone("preprocessing", parser),
+        )
+        return cls(description, root)
 
     @classmethod
-    def described_by(cls, description: dict[str, Any], source: Path, bundle: Path | None = None) -> Model:
-        if description["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{source} was written by a later release of mskmri. Upgrade the package.")
-        return cls(description, bundle)
+    def _trained(cls, root: Path) -> Model:
+        path, dataset, split = (root / "models" / name for name in ("model.json", "dataset.json", "split.csv"))
+        try:
+            content, facts = read_json(path), read_json(dataset) if dataset.exists() else {}
+            model = cls(Description.from_json(content, path), root, facts, read_csv(split) if split.exists() else [])
+        except (ValueError, KeyError, TypeError) as error:
+            if isinstance(error, UserError):
+                raise
+            raise UserError(f"{path} or a file beside it is damaged ({error}). Restore it, or train again.") from None
+        if "finding" not in content and (column := (facts.get("columns") or {}).get("label")):
+            model.finding.name = finding_name(model.description.name, model.classes, model.settings["task"], column)
+        return model
 
     @property
     def is_trained(self) -> bool:
-        return "weights_sha256" in self.description
+        return bool(self.description.weights_sha256)
 
     def require_trained(self) -> Model:
         if not self.is_trained:
@@ -94,12 +95,20 @@ class Model:
         return self
 
     @property
+    def finding(self) -> Finding:
+        return self.description.findings[0]
+
+    @property
     def classes(self) -> list[str]:
-        return self.description["classes"]
+        return self.finding.classes
+
+    @property
+    def decision(self) -> Decision:
+        return self.finding.decision
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.description["settings"]
+        return self.description.settings
 
     @property
     def plane(self) -> str:
@@ -111,60 +120,42 @@ class Model:
         return backbone if isinstance(backbone, str) else backbone["_target_"].rpartition(".")[2]
 
     @property
-    def recipe(self) -> dict[str, Any]:
-        """The entries of the training config that differed from the bundle's train.json."""
-        return self.description.get("recipe", {})
+    def identity(self) -> str:
+        return self.description.identity
 
     @property
-    def dataset(self) -> dict[str, Any]:
-        """`dataset.json`: the training table's place, how it was read, and its patients. No export has it."""
-        path = Path(self.bundle or "", "models/dataset.json")
-        return read_json(path) if self.bundle and path.exists() else {}
-
-    @property
-    def split(self) -> list[dict[str, str]]:
-        """The rows of `split.csv`. No export has them."""
-        path = Path(self.bundle or "", "models/split.csv")
-        return read_csv(path) if self.bundle and path.exists() else []
+    def version(self) -> str:
+        return f"{self.description.title} {self.description.version}+{self.identity}"
 
     def seen(self, *splits: str) -> set[str]:
         """The fingerprints of the exams in these splits ("train", "val")."""
-        return {fingerprint for split in splits for fingerprint in self.description["seen"][split]} - {""}
+        return {fingerprint for split in splits for fingerprint in self.description.seen[split]} - {""}
 
     def splits(self) -> dict[str, str]:
         """The split of each exam that the model knows, by fingerprint."""
         held_out = {row["fingerprint"]: "test" for row in self.split if row["split"] == "test"}
         return held_out | dict.fromkeys(self.seen("val"), "val") | dict.fromkeys(self.seen("train"), "train")
 
-    @property
-    def decision(self) -> Decision:
-        return Decision(*(self.description[key] for key in ("threshold_rule", "threshold_class", "threshold")))
+    def limits(self) -> dict[str, Any]:
+        """The arguments of its `Guard`, as JSON."""
+        contrasts = self.description.rules["contrasts"]
+        return {"profile": self.description.profile, "contrasts": contrasts, "proven": self.finding.is_proven}
 
-    def with_decision(self, decision: Decision) -> Model:
-        keys = {"threshold_rule": decision.rule, "threshold_class": decision.positive, "threshold": decision.threshold}
-        return Model(self.description | keys, self.bundle)
-
-    @property
-    def identity(self) -> str:
-        """Changes with the weights and with the threshold. Every export carries it."""
-        return digest(self.description["weights_sha256"], self.decision.positive, self.decision.threshold)[:12]
-
-    @property
-    def version(self) -> str:
-        return f"{self.description['name']} {self.description['version']}+{self.identity}"
+    def guard(self, accept: Collection[str] | None = None) -> Guard:
+        return Guard(**self.limits(), accept=accept or ())
 
     def preprocessing(self) -> Any:
-        return build(self.description["preprocessing"])
+        return build(self.description.preprocessing)
 
     def network(self) -> Any:
         """The network in evaluation mode on the CPU, with its weights loaded strictly. Nothing is downloaded."""
         if not self.is_trained:
-            return build(self.description["network"]).eval()
-        state = self.weights()
+            return build(self.description.network).eval()
+        state, is_described = self._weights()
         with torch.random.fork_rng(devices=[]), _SkipRandomFill():
-            network = build(self.description["network"])
+            network = build(self.description.network)
         self.load_into(network, state, assign=True)
-        if file_sha256(self.weights_file) != self.description["weights_sha256"]:
+        if not is_described:
             raise UserError(
                 f"{self.weights_file} does not hold the weights that model.json describes, so the threshold would "
                 "not fit them. Copy both files from one training run."
@@ -177,11 +168,23 @@ class Model:
             raise UserError("this needs the bundle's PyTorch weights, which an exported file lacks. Give the bundle.")
         return self.bundle / "models/model.pt"
 
-    def weights(self) -> dict[str, Any]:
-        if not (path := self.weights_file).exists():
-            raise UserError(f"{self.bundle} has no trained weights: {path} is missing. Restore it, or train again.")
+    def _weights(self) -> tuple[dict[str, Any], bool]:
+        """The state, and whether it has the description's hash. A run may have saved another model meanwhile."""
+        path, wanted = self.weights_file, self.description.weights_sha256
+        with store.locked(path.parents[1]):
+            for folder in (path.parent, *store.earlier_models(path.parents[1])):
+                files = folder / "model.json", folder / "model.pt"
+                if all(file.exists() for file in files) and wanted.encode() in files[0].read_bytes():
+                    path = files[1]
+                    break
+            if not self.weights_file.exists():
+                raise UserError(f"{self.weights_file} is missing. Restore it, or train again.")
+            file = path.open("rb")
         try:
-            return dict(torch.load(path, map_location="cpu", weights_only=True))
+            with file:
+                is_described = hashlib.file_digest(file, "sha256").hexdigest() == wanted
+                file.seek(0)
+                return dict(torch.load(file, map_location="cpu", weights_only=True)), is_described
         except Exception as error:  # zipfile, pickle and torch each have their own kinds
             raise UserError(f"{path} is damaged, or is not a file of weights. Restore it, or train again.") from error
 

@@ -1,7 +1,7 @@
 """Whole-exam classifiers: the one model shape, and an ensemble of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mskmri.networks.calibration import Calibration
 from mskmri.networks.encoder import SliceEncoder
+from mskmri.networks.familiarity import Familiarity, summaries
 
 
 class ExamClassifier(nn.Module):
@@ -28,25 +29,44 @@ class ExamClassifier(nn.Module):
         super().__init__()
         self.num_classes, self.flips = num_classes, flips
         self.calibration = Calibration(num_classes)
+        self.familiarity: Familiarity | None = None  # fitted when training ends
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        views = [key for key in state_dict if key.startswith(f"{prefix}familiarity.") and key.endswith(".mean")]
+        self.familiarity = Familiarity([len(state_dict[key]) for key in views]) if views else None
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(self, image: torch.Tensor, lengths: torch.Tensor | None = None) -> torch.Tensor:
+        return self.assess(image, lengths)[0]
+
+    @torch.jit.export
+    def assess(self, image: torch.Tensor, lengths: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits, and how unlike the training exams each stack is. Above 1, the logits should not be trusted."""
         if image.dim() != 5 or image.shape[1] != 1:
             raise ValueError("The input must be (batch, 1, slice, row, column).")
         slices = image.flatten(0, 2).unsqueeze(1)
+        if not torch.jit.is_scripting() and not torch.jit.is_tracing():
+            slices = slices.as_subclass(torch.Tensor)  # a MetaTensor would copy its metadata in every layer
         if image.shape[0] > 1:
             if lengths is None:
                 lengths = torch.full([image.shape[0]], image.shape[2])
             slices = slices[(torch.arange(image.shape[2]) < lengths.reshape(image.shape[0], -1).sum(1, True)).flatten()]
-        logits = self.calibration(self.logits(slices, lengths))
+        logits, unfamiliarity = self.uncalibrated(slices, lengths)
+        logits = self.calibration(logits)
         if not torch.jit.is_scripting() and not torch.jit.is_tracing():
             logits = logits.as_subclass(type(image))  # MONAI Label expects a MetaTensor back
-        return logits
+        return logits, unfamiliarity
 
-    def logits(self, slices: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
-        return self.combine(self.averaged_scores(slices, lengths))
+    def uncalibrated(self, slices: torch.Tensor, lengths: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        maps = self.features(slices, lengths)
+        logits = self.combine(self.averaged_scores(slices, maps, lengths))
+        if self.familiarity is None:
+            return logits, logits.new_zeros([1])
+        else:  # TorchScript leaves this branch out if there is no module
+            return logits, self.familiarity(summaries(slices, maps.detach(), lengths))
 
-    def averaged_scores(self, slices: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
-        scores = self.scores(self.features(slices, lengths), lengths)
+    def averaged_scores(self, slices: torch.Tensor, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
+        scores = self.scores(maps, lengths)
         if self.flips:
             scores = (scores + self.scores(self.features(slices.flip(3), lengths), lengths)) / 2
         return scores
@@ -126,9 +146,12 @@ class Ensemble(ExamClassifier):
 
     def __init__(self, members: Sequence[ExamClassifier]) -> None:
         super().__init__(members[0].num_classes)
-        self.members = nn.ModuleList(members)
+        self.members: Any = nn.ModuleList(members)
 
-    def logits(self, slices: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
-        image = slices.transpose(0, 1).unsqueeze(0)
-        each = torch.stack([member(image, lengths).log_softmax(dim=1) for member in self.members])
-        return each.logsumexp(dim=0) - math.log(each.shape[0])
+    def uncalibrated(self, slices: torch.Tensor, lengths: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        logits, distances = [], []
+        for member in self.members:
+            own, unfamiliarity = member.uncalibrated(slices, lengths)
+            logits.append(member.calibration(own).log_softmax(dim=1))
+            distances.append(unfamiliarity)
+        return torch.stack(logits).logsumexp(dim=0) - math.log(len(logits)), torch.stack(distances).mean(dim=0)

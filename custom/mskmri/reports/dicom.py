@@ -1,4 +1,7 @@
-"""A prediction as DICOM objects in its own study: a TID 1500 structured report, and heatmaps as secondary captures."""
+"""A prediction as DICOM objects in its own study: a TID 1500 structured report, and heatmaps as secondary captures.
+
+Every UID follows from the model and the source images, so an archive that gets a result twice keeps it once.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,6 @@ from typing import Any
 
 import highdicom as hd
 import numpy as np
-import pydicom
 from pydicom import Dataset
 from pydicom.sr.codedict import codes
 
@@ -18,6 +20,7 @@ from mskmri import __version__
 from mskmri.errors import UserError
 from mskmri.files import digest
 from mskmri.inference.predict import Explanation, Prediction
+from mskmri.io.dicom.files import read_header, sop_class, sop_instance
 from mskmri.io.dicom.headers import LPS_TO_RAS
 from mskmri.io.dicom.writer import TYPE_2
 from mskmri.io.geometry import spacings
@@ -26,35 +29,40 @@ from mskmri.model.trained import Model
 from mskmri.reports.pages import overlay, to_bytes
 
 RESEARCH_USE = "For research use only. Not a medical device, and not for diagnosis."
-_SCHEME = "99MSKMRI"  # a private coding scheme: class names are the user's own
+_SCHEME = "99MSKMRI"  # a private coding scheme: findings and classes are the user's own
 _IDENTIFIERS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
-_DEVICE_UID = "2.25.190418725394210837465019283746550192837"
+_SITES = {"knee": ("72696002", "SCT", "Knee"), "shoulder": ("16982005", "SCT", "Shoulder")}
+_LATERALITY = {"left": codes.SCT.Left, "right": codes.SCT.Right}
 _REPORT_SERIES, _HEATMAP_SERIES = 9901, 9902
 
 
+def _uid(*parts: Any) -> hd.UID:
+    return hd.UID(f"2.25.{int(digest(*parts), 16)}")
+
+
+def _short(text: str) -> str:
+    """As a long string of DICOM may hold it."""
+    return " ".join(text.replace("\\", "/").split()).encode()[:64].decode(errors="ignore").strip()
+
+
 class Sources:
-    """The headers of the images that were scored, less everything but their identity and their study's."""
+    """The headers of the images that were scored."""
 
     def __init__(self, info: ExamInfo) -> None:
         if not info.sources:
             raise UserError("it is not DICOM, so there is no study to report in. Use the bundle's inference.json.")
+        self.side, self.side_is_stated = info.identity.side, info.side_is_stated
         self.frames: dict[Path, list[int]] = {}
-        for path, frame in info.sources + info.other_sources:
+        for path, frame in (source for plane in (info, *info.others) for source in plane.sources):
             self.frames.setdefault(path, []).extend([] if frame is None else [frame + 1])
-        wanted: Any = [
-            *_IDENTIFIERS,
-            *TYPE_2,
-            "IssuerOfPatientID",
-            "StudyDescription",
-            "Laterality",
-            "BodyPartExamined",
-        ]
-        self.headers = [
-            pydicom.dcmread(path, stop_before_pixels=True, force=True, specific_tags=wanted) for path in self.frames
-        ]
+        self.headers = [read_header(path) for path in self.frames]
+        for header in self.headers:
+            header.SOPClassUID, header.SOPInstanceUID = sop_class(header), sop_instance(header)
         if lacking := [key for key in _IDENTIFIERS if not all(header.get(key) for header in self.headers)]:
             raise UserError(f"its images have no {lacking[0]}, so no report can refer to them. Export the study again.")
         self.study = self.headers[0].StudyInstanceUID
+        images = [(header.SOPInstanceUID, own) for header, own in zip(self.headers, self.frames.values(), strict=True)]
+        self.key = digest(self.study, sorted(images))
 
     def evidence(self) -> list[Dataset]:
         """With empty patient and study attributes, which highdicom accepts whatever the source holds."""
@@ -81,76 +89,120 @@ class Sources:
         return dataset
 
 
-def _code(value: str, meaning: str) -> hd.sr.CodedConcept:
-    return hd.sr.CodedConcept(value, _SCHEME, meaning.replace("\\", "/").encode()[:64].decode(errors="ignore"))
+def model_key(model: Model) -> str:
+    """Differs between any two models that could report differently."""
+    return digest(model.identity, model.finding.name, model.classes, bool(model.description.int8))
 
 
-def _equipment(description: str, series_number: int, series_uid: str) -> dict[str, Any]:
+def _code(kind: str, name: str, meaning: str | None = None) -> hd.sr.CodedConcept:
+    """One name has one code in every model."""
+    return hd.sr.CodedConcept(f"{kind}-{digest(name)[:8].upper()}", _SCHEME, _short(meaning or name))
+
+
+def _subject(model: Model, sources: Sources) -> str:
+    """Such as `ACL tear, left knee`."""
+    part = model.description.rules["body_part"] or "joint"
+    return (
+        f"{model.finding.name}, {sources.side} {part}"
+        if sources.side
+        else f"{model.finding.name}, {part} of unknown side"
+    )
+
+
+def _series(kind: str, number: int, model: Model, sources: Sources, instance: object = "") -> dict[str, Any]:
     return {
-        "series_instance_uid": series_uid,
-        "series_number": series_number,
-        "sop_instance_uid": hd.UID(),
-        "series_description": description,
+        "series_instance_uid": _uid(kind, model_key(model), sources.key),
+        "series_number": number,
+        "sop_instance_uid": _uid(kind, model_key(model), sources.key, instance),
+        "series_description": _short(f"Research {kind}: {_subject(model, sources)}"),
         "manufacturer": "mskmri",
+        "manufacturer_model_name": _short(model.description.title),
+        "device_serial_number": model.identity,
         "software_versions": __version__,
     }
 
 
-def structured_report(prediction: Prediction, model: Model, sources: Sources) -> Dataset:
+def _naming_the_algorithm(dataset: Dataset, model: Model) -> Dataset:
+    """As the IHE AI Results profile asks."""
+    algorithm = Dataset()
+    algorithm.PurposeOfReferenceCodeSequence = [hd.sr.CodedConcept("Newcode1", "99IHE", "Processing Algorithm")]
+    algorithm.Manufacturer, algorithm.ManufacturerModelName = "mskmri", _short(model.description.title)
+    algorithm.SoftwareVersions, algorithm.DeviceUID = model.version.rpartition(" ")[2], _uid(model_key(model))
+    dataset.ContributingEquipmentSequence = [algorithm]
+    return dataset
+
+
+def _conclusion(prediction: Prediction, model: Model, sources: Sources) -> str:
+    """Says the predicted class first, and no other as if it were the result."""
     assert prediction.probabilities is not None and prediction.predicted is not None
-    keys = [digest(name)[:8].upper() for name in model.classes]  # one class name has one code in every model
-    algorithm = hd.sr.AlgorithmIdentification(model.description["name"], model.version)
+    decision, text = model.decision, f"{_subject(model, sources)}: {model.classes[prediction.predicted]}."
+    if decision.positive is None:
+        return f"{text} This is {model.finding.rule}."
+    place = "reaches" if prediction.predicted == decision.positive else "is below"
+    probability = (
+        f"probability of {model.classes[decision.positive]}, {prediction.probabilities[decision.positive]:.3f}"
+    )
+    return f"{text} The {probability}, {place} the threshold of {decision.threshold:.3f}."
+
+
+def _measurement_group(prediction: Prediction, model: Model, sources: Sources) -> Any:
+    assert prediction.probabilities is not None and prediction.predicted is not None
+    name, part = model.finding.name, model.description.rules["body_part"]
+    sites = []
+    if part:
+        site = hd.sr.CodedConcept(*_SITES[part]) if part in _SITES else _code("S", part)
+        sites.append(hd.sr.FindingSite(site, _LATERALITY.get(sources.side)))
     group = hd.sr.MeasurementsAndQualitativeEvaluations(
-        tracking_identifier=hd.sr.TrackingIdentifier(hd.UID(), "Whole exam"),
+        tracking_identifier=hd.sr.TrackingIdentifier(_uid(name, sources.key), _subject(model, sources)),
+        finding_sites=sites,
         source_images=sources.references(),
-        algorithm_id=algorithm,
+        algorithm_id=hd.sr.AlgorithmIdentification(model.description.title, model.version),
         measurements=[
-            hd.sr.Measurement(_code(f"P-{key}", f"Probability of {name}"), p, codes.UCUM.NoUnits)
-            for key, name, p in zip(keys, model.classes, prediction.probabilities.tolist(), strict=True)
+            hd.sr.Measurement(_code("P", f"{name}/{own}", f"{name[:36]}: probability of {own}"), p, codes.UCUM.NoUnits)
+            for own, p in zip(model.classes, prediction.probabilities.tolist(), strict=True)
         ],
+        # Not the group's "Finding", which a reader would take to be present.
         qualitative_evaluations=[
             hd.sr.QualitativeEvaluation(
-                _code("PREDICTION", "Predicted finding"),
-                _code(f"C-{keys[prediction.predicted]}", model.classes[prediction.predicted]),
+                _code("F", name, f"{name[:46]}: predicted class"), _code("C", model.classes[prediction.predicted])
             )
         ],
     )
-    comments = [RESEARCH_USE, f"The model predicts {model.decision.describe(model.classes)}.", *prediction.notes]
+    comments = [_conclusion(prediction, model, sources), *prediction.notes, RESEARCH_USE]
+    if sources.side and not sources.side_is_stated:
+        comments.insert(1, "No header names the side. It is taken from how the joint lay in the scanner.")
     group[0].ContentSequence.extend(hd.sr.TextContentItem(codes.DCM.Comment, text, "CONTAINS") for text in comments)
-    device = hd.sr.DeviceObserverIdentifyingAttributes(_DEVICE_UID, name="mskmri")
+    return group
+
+
+def structured_report(prediction: Prediction, model: Model, sources: Sources) -> Dataset:
+    device = hd.sr.DeviceObserverIdentifyingAttributes(_uid(model_key(model)), name=model.description.title)
     content = hd.sr.MeasurementReport(
         observation_context=hd.sr.ObservationContext(
             observer_device_context=hd.sr.ObserverContext(codes.DCM.Device, device)
         ),
         procedure_reported=hd.sr.CodedConcept("25056-3", "LN", "MRI unspecified body region"),
-        imaging_measurements=[group],
+        imaging_measurements=[_measurement_group(prediction, model, sources)],
     )
     with warnings.catch_warnings(action="ignore"):
-        report = hd.sr.ComprehensiveSR(
+        report = hd.sr.Comprehensive3DSR(
             evidence=sources.evidence(),
             content=content,
             instance_number=1,
             is_complete=True,
             coding_schemes=[hd.coding_schemes.CodingSchemeIdentificationItem(_SCHEME, name="mskmri")],
-            **_equipment("mskmri report, research use only", _REPORT_SERIES, hd.UID()),
+            **_series("report", _REPORT_SERIES, model, sources),
         )
-    return sources.adopt(report)
+    return sources.adopt(_naming_the_algorithm(report, model))
 
 
-def heatmap_series(explanation: Explanation, sources: Sources) -> Sequence[Dataset]:
+def heatmap_series(explanation: Explanation, model: Model, sources: Sources) -> Sequence[Dataset]:
     """The slices as the network saw them, each with its map on top."""
-    affine, series_uid = LPS_TO_RAS @ explanation.exam.affine, hd.UID()
-    spacing = spacings(affine)
-    directions = [*affine[:3, 2] / spacing[2], *affine[:3, 1] / spacing[1]]
-    orientation = [
-        "LPH"[i] if axis[i] > 0 else "RAF"[i]
-        for axis in (directions[:3], directions[3:])
-        for i in [np.abs(axis).argmax()]
-    ]
+    affine = LPS_TO_RAS @ explanation.exam.affine
+    directions = (affine[:3, :3] / spacings(affine)).T[[2, 1]]
+    orientation = [("LPH" if axis.max() > -axis.min() else "RAF")[np.abs(axis).argmax()] for axis in directions]
     images = []
-    for number, (grey, heat) in enumerate(
-        zip(to_bytes(explanation.slices), to_bytes(explanation.maps), strict=True), 1
-    ):
+    for number, (grey, heat) in enumerate(zip(to_bytes(explanation.slices), to_bytes(explanation.maps), strict=True)):
         with warnings.catch_warnings(action="ignore"):
             image = hd.sc.SCImage(
                 pixel_array=np.asarray(overlay(grey, heat)),
@@ -159,9 +211,10 @@ def heatmap_series(explanation: Explanation, sources: Sources) -> Sequence[Datas
                 coordinate_system="PATIENT",
                 patient_orientation=orientation,
                 study_instance_uid=sources.study,
-                instance_number=number,
-                **_equipment("mskmri heatmap, research use only", _HEATMAP_SERIES, series_uid),
+                instance_number=number + 1,
+                **_series("heatmap", _HEATMAP_SERIES, model, sources, number),
             )
-        image.DerivationDescription, image.Laterality = f"Heatmap: {explanation.method}. {RESEARCH_USE}", None
-        images.append(sources.adopt(image, "Laterality", "BodyPartExamined"))
+        image.DerivationDescription = f"Heatmap: {explanation.method}. {RESEARCH_USE}"
+        image.Laterality = sources.side[:1].upper() or None
+        images.append(sources.adopt(_naming_the_algorithm(image, model), "BodyPartExamined"))
     return images

@@ -16,7 +16,8 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import precision_recall_curve, roc_curve
 
-from mskmri.files import output_folder
+from mskmri.model.description import Training
+from mskmri.outputs import OutputFolder
 from mskmri.reports.metrics import BINS, Outcomes
 
 _STYLE: Any = {
@@ -29,17 +30,27 @@ _STYLE: Any = {
     "axes.prop_cycle": cycler(linestyle=["-", "--", ":"])
     * cycler(color=["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"]),
 }
+FIGURES = {
+    "Confusion matrix": "figures/confusion_matrix",
+    "ROC": "figures/roc",
+    "Precision and recall": "figures/precision_recall",
+    "Reliability": "figures/reliability",
+    "Loss in training": "figures/training_loss",
+    "Validation AUC": "figures/training_auc",
+}
+FILES = [f"{name}.{suffix}" for name in FIGURES.values() for suffix in ("png", "pdf")]
 _UNIT_SQUARE: Any = {"xlim": (-0.02, 1.02), "ylim": (-0.02, 1.02)}
 _GUIDE: Any = {"color": "#bbbbbb", "linewidth": 0.8, "linestyle": "-", "zorder": 0}
 
 
 @contextmanager
-def figure(path: Path, size: float = 3.4, **labels: Any) -> Iterator[Axes]:
+def figure(folder: OutputFolder, name: str, size: float = 3.4, **labels: Any) -> Iterator[Axes]:
     with matplotlib.rc_context(_STYLE):
         canvas = Figure(figsize=(size, size * 0.9), layout="constrained")
         yield canvas.add_subplot(**labels)
-        canvas.savefig(path.with_suffix(".png"), dpi=300)
-        canvas.savefig(path.with_suffix(".pdf"))
+        for suffix in ("png", "pdf"):
+            with folder.writing(f"{name}.{suffix}") as path:
+                canvas.savefig(path, dpi=300)
 
 
 def _judged(outcomes: Outcomes) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
@@ -48,47 +59,47 @@ def _judged(outcomes: Outcomes) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
             yield name, truth, outcomes.probabilities[:, k]
 
 
-def draw_roc(path: Path, curves: Mapping[str, tuple[np.ndarray, np.ndarray]], size: float = 3.4) -> None:
+def draw_roc(
+    folder: OutputFolder, name: str, curves: Mapping[str, tuple[np.ndarray, np.ndarray]], size: float = 3.4
+) -> None:
     """`curves` maps each legend entry to the truth and the scores."""
-    with figure(path, size, xlabel="1 - specificity", ylabel="Sensitivity", **_UNIT_SQUARE) as axes:
+    with figure(folder, name, size, xlabel="1 - specificity", ylabel="Sensitivity", **_UNIT_SQUARE) as axes:
         axes.plot([0, 1], [0, 1], **_GUIDE)
-        for name, (truth, scores) in curves.items():
-            axes.plot(*roc_curve(truth, scores)[:2], label=name)
+        for label, (truth, scores) in curves.items():
+            axes.plot(*roc_curve(truth, scores)[:2], label=label)
         axes.legend(loc="lower right")
 
 
 def draw_all(
-    folder: Path, outcomes: Outcomes, summary: Mapping[str, Any], training: Mapping[str, Any]
+    folder: OutputFolder, outcomes: Outcomes, summary: Mapping[str, Any], training: Training
 ) -> dict[str, Path]:
     """The PNG files by title."""
-    output_folder(folder)
-    for outdated in ("roc", "precision_recall", "training_loss", "training_auc"):
-        for suffix in (".png", ".pdf"):
-            (folder / outdated).with_suffix(suffix).unlink(missing_ok=True)
-    paths = {"Confusion matrix": folder / "confusion_matrix.png"}
-    _draw_confusion(paths["Confusion matrix"], np.array(summary["confusion_matrix"]), outcomes.classes)
+    _draw_confusion(folder, np.array(summary["confusion_matrix"]), outcomes.classes)
     if judged := list(_judged(outcomes)):
-        paths |= {"ROC": folder / "roc.png", "Precision and recall": folder / "precision_recall.png"}
         each = summary["per_class"]
-        draw_roc(paths["ROC"], {f"{name}: AUC {each[name]['auc']:.3f}": (truth, p) for name, truth, p in judged})
-        with figure(paths["Precision and recall"], xlabel="Recall", ylabel="Precision", **_UNIT_SQUARE) as axes:
+        draw_roc(
+            folder, FIGURES["ROC"], {f"{name}: AUC {each[name]['auc']:.3f}": (truth, p) for name, truth, p in judged}
+        )
+        with figure(
+            folder, FIGURES["Precision and recall"], xlabel="Recall", ylabel="Precision", **_UNIT_SQUARE
+        ) as axes:
             for name, truth, scores in judged:
                 precision, recall, _ = precision_recall_curve(truth, scores)
                 axes.step(recall, precision, where="post", label=f"{name}: AP {each[name]['average_precision']:.3f}")
             axes.legend(loc="lower left")
-    paths["Reliability"] = folder / "reliability.png"
-    _draw_reliability(paths["Reliability"], outcomes)
-    if history := training.get("history"):
-        paths |= {"Loss in training": folder / "training_loss.png", "Validation AUC": folder / "training_auc.png"}
-        lines = {"train_loss": "training", "val_loss": "validation"}
-        _draw_history(paths["Loss in training"], history, training["best_epoch"], "Loss", lines)
-        _draw_history(paths["Validation AUC"], history, training["best_epoch"], "AUC", {"val_auc": "validation"})
-    return paths
+    _draw_reliability(folder, outcomes)
+    if training.history:
+        _draw_history(
+            folder, "Loss in training", training, "Loss", {"train_loss": "training", "val_loss": "validation"}
+        )
+        _draw_history(folder, "Validation AUC", training, "AUC", {"val_auc": "validation"})
+    paths = {title: folder.path / f"{name}.png" for title, name in FIGURES.items()}
+    return {title: path for title, path in paths.items() if path.exists()}
 
 
-def _draw_confusion(path: Path, counts: np.ndarray, classes: Sequence[str]) -> None:
+def _draw_confusion(folder: OutputFolder, counts: np.ndarray, classes: Sequence[str]) -> None:
     shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
-    with figure(path, xlabel="Predicted", ylabel="True") as axes:
+    with figure(folder, FIGURES["Confusion matrix"], xlabel="Predicted", ylabel="True") as axes:
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         axes.set_xticks(range(len(classes)), classes)
         axes.set_yticks(range(len(classes)), classes)
@@ -97,25 +108,31 @@ def _draw_confusion(path: Path, counts: np.ndarray, classes: Sequence[str]) -> N
             axes.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=11)
 
 
-def _draw_reliability(path: Path, outcomes: Outcomes) -> None:
+def _draw_reliability(folder: OutputFolder, outcomes: Outcomes) -> None:
     confidence, correct = outcomes.confidence()
     subject = outcomes.classes[1] if len(outcomes.classes) == 2 else "the most probable class"
     bins = int(np.clip(len(correct) // 15, 2, BINS))
     observed, stated = calibration_curve(
         correct, confidence.clip(0, 1), pos_label=True, n_bins=bins, strategy="quantile"
     )
-    with figure(path, xlabel=f"Probability of {subject}", ylabel="Observed share", **_UNIT_SQUARE) as axes:
+    with figure(
+        folder, FIGURES["Reliability"], xlabel=f"Probability of {subject}", ylabel="Observed share", **_UNIT_SQUARE
+    ) as axes:
         axes.plot([0, 1], [0, 1], **_GUIDE)
         axes.plot(stated, observed, marker="o", markersize=4, label="bins of equal size")
         axes.legend(loc="lower right")
 
 
-def _draw_history(path: Path, history: Sequence[Mapping], best: int, quantity: str, lines: Mapping[str, str]) -> None:
-    with figure(path, xlabel="Epoch", ylabel=quantity) as axes:
+def _draw_history(
+    folder: OutputFolder, title: str, training: Training, quantity: str, lines: Mapping[str, str]
+) -> None:
+    with figure(folder, FIGURES[title], xlabel="Epoch", ylabel=quantity) as axes:
         for key, name in lines.items():
             axes.plot(
-                *zip(*((row["epoch"], row[key]) for row in history if key in row), strict=True), marker=".", label=name
+                *zip(*((row["epoch"], row[key]) for row in training.history if key in row), strict=True),
+                marker=".",
+                label=name,
             )
-        axes.axvline(best, label="epoch kept", **_GUIDE)
+        axes.axvline(training.best_epoch or 0, label="epoch kept", **_GUIDE)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.legend()

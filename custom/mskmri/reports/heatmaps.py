@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from pathlib import Path
 
 from ignite.engine import Engine, Events
 
 from mskmri import distributed
 from mskmri.console import log
-from mskmri.files import digest, output_folder, write_csv
-from mskmri.inference.explain.grid import write_nifti
+from mskmri.files import digest, write_csv
 from mskmri.inference.predict import Prediction
 from mskmri.model.trained import Model
+from mskmri.outputs import OutputFolder
 from mskmri.reports import pages
+from mskmri.reports.grid import write_nifti
 
 
 class HeatmapWriter:
@@ -25,13 +25,13 @@ class HeatmapWriter:
     """
 
     def __init__(self, output_dir: str | os.PathLike, model: Model, index: bool = True) -> None:
-        self.folder, self.model, self.index = Path(output_dir), model, index
+        self.folder, self.model, self.index = OutputFolder(output_dir), model, index
         self._rows: list[tuple[Prediction, str]] = []
         self._cases: list[dict] = []
 
     def attach(self, engine: Engine) -> None:
         if distributed.rank() == 0:
-            engine.add_event_handler(Events.STARTED, lambda: output_folder(self.folder))
+            engine.add_event_handler(Events.STARTED, lambda: self.folder.require_free("report.html"))
             engine.add_event_handler(Events.ITERATION_COMPLETED, self._add_all)
             engine.add_event_handler(Events.COMPLETED, self.finish)
 
@@ -46,22 +46,24 @@ class HeatmapWriter:
         record = prediction.record
         stem = f"heatmaps/{record.stem}-{digest(record.exam, record.series)[:8]}"
         prediction.heatmap = f"{stem}.nii.gz"
-        output_folder(self.folder / "heatmaps")
-        write_nifti(self.folder / prediction.heatmap, explanation)
+        with self.folder.writing(prediction.heatmap) as path:
+            write_nifti(path, explanation)
         grey, heat = (pages.tiled(pages.to_bytes(stack)) for stack in (explanation.slices, explanation.maps))
-        pages.overlay(grey, heat).save(self.folder / f"{stem}.png", compress_level=1)
+        with self.folder.writing(f"{stem}.png") as path:
+            pages.overlay(grey, heat).save(path, compress_level=1)
         columns = {"slice": range(1, len(explanation.maps) + 1), "relevance": explanation.relevance.round(6).tolist()}
         columns |= {} if explanation.curve is None else {"t_weight": explanation.curve.astype(float).round(6).tolist()}
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-        write_csv(self.folder / f"{stem}.csv", list(columns), rows)
+        with self.folder.writing(f"{stem}.csv") as path:
+            write_csv(path, list(columns), rows)
         case = pages.viewer_case(prediction, self.model.classes, explanation.slices, explanation)
-        pages.write_page(self.folder / f"{stem}.html", "exam.html", model=self.model, case=case)
+        pages.write_page(self.folder, f"{stem}.html", "exam.html", model=self.model, case=case)
         self._rows.append((replace(prediction, explanation=None), f"{stem}.html"))
         if len(self._cases) < pages.MAX_VIEWERS and sum(c["bytes"] for c in (*self._cases, case)) <= pages.VIEWER_BYTES:
             self._cases.append(case)
 
     def finish(self) -> None:
         if self.index:
-            path = self.folder / "report.html"
-            pages.write_page(path, "predictions.html", model=self.model, cases=self._cases, rows=self._rows)
-            log.info(f"Heatmaps: {path}")
+            values = {"model": self.model, "cases": self._cases, "rows": self._rows}
+            pages.write_page(self.folder, "report.html", "predictions.html", **values)
+            log.info(f"Heatmaps: {self.folder.path / 'report.html'}")

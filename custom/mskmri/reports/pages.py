@@ -7,15 +7,14 @@ import io
 import math
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
 from PIL import Image
 
-from mskmri.files import replacing
 from mskmri.inference.predict import Explanation, Prediction
+from mskmri.outputs import OutputFolder
 from mskmri.reports.metrics import with_interval
 
 VIEWER_BYTES = 12 * 10**6  # of slices in one page
@@ -41,8 +40,8 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
-def write_page(path: Path, template: str, **values: Any) -> None:
-    with replacing(path, durable=False) as scratch:
+def write_page(folder: OutputFolder, name: str, template: str, **values: Any) -> None:
+    with folder.writing(name) as scratch:
         scratch.write_text(_templates().get_template(template).render(values), encoding="utf-8", errors="replace")
 
 

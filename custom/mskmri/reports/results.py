@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,14 @@ from mskmri import distributed
 from mskmri.console import aligned, log
 from mskmri.datasets.layouts import Listing
 from mskmri.datasets.prepared import PreparedExam, prepare
+from mskmri.datasets.sheets import column_key
 from mskmri.datasets.splits import linked_groups
-from mskmri.datasets.tables import column_key
 from mskmri.errors import UserError
 from mskmri.files import write_json
 from mskmri.inference.predict import Explains, Prediction
 from mskmri.model.trained import Model
-from mskmri.reports import pages
+from mskmri.outputs import OutputFolder
+from mskmri.reports import figures, pages
 from mskmri.reports.metrics import Outcomes, summarise, with_interval
 
 MAX_GROUPS = 50
@@ -58,7 +59,7 @@ class EvaluationWriter:
         explainer: Explains | None = None,
         report: bool = True,
     ) -> None:
-        self.folder, self.model, self.exams = Path(output_dir), model, exams
+        self.folder, self.model, self.exams = OutputFolder(output_dir), model, exams
         self.group_by, self.explainer, self.report = list(group_by or []), explainer, report
         self.predictions: list[Prediction] = []
         for column in self.group_by if exams.records else ():
@@ -70,36 +71,45 @@ class EvaluationWriter:
 
     def attach(self, engine: Engine) -> None:
         if distributed.rank() == 0:
-            engine.add_event_handler(Events.STARTED, self.predictions.clear)
+            engine.add_event_handler(Events.STARTED, self._start)
             engine.add_event_handler(Events.ITERATION_COMPLETED, self._keep)
             engine.add_event_handler(Events.COMPLETED, self.write)
 
+    def _start(self) -> None:
+        self.predictions.clear()
+        self.folder.require_free("metrics.json", *(("report.html", *figures.FILES) if self.report else ()))
+
     def _keep(self, engine: Engine) -> None:
-        for name in () if self.predictions else ("metrics.json", "report.html"):
-            (self.folder / name).unlink(missing_ok=True)  # they would not match the predictions that are being written
+        if not self.predictions:  # these would not match the predictions that are being written
+            self.folder.remove("metrics.json", "report.html", *figures.FILES)
         self.predictions += [replace(prediction, explanation=None) for prediction in engine.state.output]
 
     def write(self) -> None:
         model = self.model
         scored = [prediction for prediction in self.predictions if prediction.probabilities is not None]
-        if not scored:
-            return
-        outcomes = outcomes_of(scored, model.classes)
+        causes = Counter(cause for prediction in self.predictions for cause in prediction.causes)
         summary: dict[str, Any] = {
             "model": model.version,
+            "finding": model.finding.name,
+            "proven": model.finding.is_proven,
             "split": self.exams.split,
             "classes": model.classes,
             "decision": model.decision.describe(model.classes),
             "threshold": model.decision.threshold,
             "n_refused": len(self.predictions) - len(scored),
+            "refused": dict(causes.most_common()),
             "n_seen_in_training": self._seen(scored),
-            **summarise(outcomes),
         }
+        if not scored:
+            self._write_metrics(summary | {"n_exams": 0})
+            return
+        outcomes = outcomes_of(scored, model.classes)
+        summary |= summarise(outcomes)
         for column in self.group_by:
             values = np.array([p.record.columns.get(column_key(column)) or "(empty)" for p in scored])
             groups = {str(value): summarise(outcomes[values == value]) for value in np.unique(values)}
             summary.setdefault("groups", {})[column] = groups
-        write_json(self.folder / "metrics.json", summary)
+        self._write_metrics(summary)
         if self.report:
             self._write_report(summary, outcomes, scored)
 
@@ -107,27 +117,32 @@ class EvaluationWriter:
         rows = [[name, with_interval(summary, name).ljust(22)] for name in names if name in summary]
         seen = f", {count} of them seen in training" if (count := summary["n_seen_in_training"]) else ""
         log.info(f"{len(scored)} exams ({self.exams.split}){seen}, with 95% intervals:\n{aligned(rows)}")
-        log.info(
-            f"Report: {self.folder / 'report.html'}" if self.report else f"Metrics: {self.folder / 'metrics.json'}"
-        )
+        if causes:
+            why = ", ".join(f"{cause} {count}" for cause, count in causes.most_common())
+            log.info(f"Refused, and in no figure: {summary['n_refused']} exams ({why}).")
+        name = "report.html" if self.report else "metrics.json"
+        log.info(f"{'Report' if self.report else 'Metrics'}: {self.folder.path / name}")
+
+    def _write_metrics(self, summary: dict[str, Any]) -> None:
+        with self.folder.writing("metrics.json") as path:
+            write_json(path, summary)
 
     def _seen(self, scored: Sequence[Prediction]) -> int:
         fingerprints = self.model.seen("train", "val")
         return sum(prediction.fingerprint in fingerprints for prediction in scored)
 
     def _write_report(self, summary: dict[str, Any], outcomes: Outcomes, scored: Sequence[Prediction]) -> None:
-        from mskmri.reports.figures import draw_all
-
-        figures = draw_all(self.folder / "figures", outcomes, summary, self.model.description["training"])
+        drawn = figures.draw_all(self.folder, outcomes, summary, self.model.description.training)
         truths = outcomes.probabilities[np.arange(len(scored)), outcomes.labels]
         worst_first = [scored[i] for i in np.argsort(truths, kind="stable")]
         errors = [prediction for prediction in worst_first if prediction.predicted != prediction.record.label]
         pages.write_page(
-            self.folder / "report.html",
+            self.folder,
+            "report.html",
             "report.html",
             model=self.model,
             summary=summary,
-            figures={title: pages.data_uri(path.read_bytes()) for title, path in figures.items()},
+            figures={title: pages.data_uri(path.read_bytes()) for title, path in drawn.items()},
             error_count=len(errors),
             errors=errors[:_ERRORS_LISTED],
             cases=list(self._cases(errors[:_ERRORS_VIEWED] or worst_first[:1])),

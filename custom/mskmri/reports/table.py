@@ -13,10 +13,13 @@ from ignite.engine import Engine, Events
 from mskmri import distributed
 from mskmri.console import log, progress
 from mskmri.errors import UserError, bullets
-from mskmri.files import as_text, output_folder
+from mskmri.files import as_text, file_sha256
 from mskmri.inference.predict import DECIMALS, Prediction
+from mskmri.io.volume import Identity
 from mskmri.model.trained import Model
+from mskmri.outputs import OutputFolder
 
+_NAME = "predictions.csv"
 _SHOWN = 10
 
 
@@ -24,9 +27,10 @@ class PredictionWriter:
     """An evaluator's handler, or on its own through `start`, `add` and `finish`."""
 
     def __init__(self, output_dir: str | os.PathLike, model: Model, heatmaps: bool = False) -> None:
-        self.path, self.classes = Path(output_dir) / "predictions.csv", model.classes
+        self.folder, self.path, self.classes = OutputFolder(output_dir), Path(output_dir, _NAME), model.classes
         self.columns = ["exam", "status", "prediction", *(f"p_{name}" for name in self.classes), "label", "series"]
         self.columns += ["heatmap", "message"] if heatmaps else ["message"]
+        self.columns += Identity._fields
         self.refused: list[str] = []
         self.counts: Counter[str] = Counter()
         self.noted = 0
@@ -38,7 +42,8 @@ class PredictionWriter:
             engine.add_event_handler(Events.COMPLETED, self.finish)
 
     def start(self, total: int) -> None:
-        output_folder(self.path.parent)
+        self.folder.require_free(_NAME)
+        self.folder.open()
         self.refused, self.counts, self.noted = [], Counter(), 0
         self._bar = progress(None, "Scoring", total=total)
 
@@ -48,10 +53,12 @@ class PredictionWriter:
 
     def add(self, prediction: Prediction) -> None:
         if not self.rows:  # an earlier table stays until there is a row to replace it with
+            self.folder.claim(_NAME)
             self._write("w", dict(zip(self.columns, self.columns, strict=True)))
         record = prediction.record
         row = {"exam": record.exam, "status": "refused", "series": prediction.series, "message": prediction.message}
         row |= {"label": "" if record.label is None else self.classes[record.label], "heatmap": prediction.heatmap}
+        row |= prediction.identity._asdict()
         if prediction.probabilities is None or prediction.predicted is None:
             self.refused.append(f"{record.exam}: {prediction.message}")
         else:
@@ -70,6 +77,8 @@ class PredictionWriter:
 
     def finish(self) -> None:
         self._bar.close()
+        if self.rows:
+            self.folder.record(_NAME, file_sha256(self.path))
         found = ", ".join(f"{self.counts[name]} {name}" for name in self.classes)
         noted = f" {self.noted} have a note in the message column." if self.noted else ""
         log.info(f"Scored {self.rows - len(self.refused)} of {self.rows} exams ({found}): {self.path}{noted}")

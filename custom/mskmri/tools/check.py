@@ -15,14 +15,28 @@ from mskmri.config.workflows import open_workflow
 from mskmri.console import aligned, log, progress, some
 from mskmri.datasets.cache import Entry
 from mskmri.datasets.cohort import Cohort
+from mskmri.datasets.layouts import holds_only_results
 from mskmri.datasets.tables import raise_problems
-from mskmri.files import OUTPUT_MARKER, output_folder, write_csv
+from mskmri.files import write_csv
 from mskmri.io import formats
-from mskmri.io.exam import is_clutter
+from mskmri.io.volume import Identity
+from mskmri.io.walk import is_clutter
 from mskmri.model.profile import MEASURES
+from mskmri.outputs import OutputFolder
 from mskmri.reports.pages import to_bytes
 
-_COLUMNS = ("exam", "status", "label", "split", "patient_id", "series", "contrast", *MEASURES, "message")
+_COLUMNS = (
+    "exam",
+    "status",
+    "label",
+    "split",
+    "patient_id",
+    "series",
+    "contrast",
+    *MEASURES,
+    "message",
+    *Identity._fields,
+)
 _LISTED = 30  # a larger dataset's exams are in the table only
 _THUMBNAIL, _CAPTION, _PER_ROW, _PER_SHEET = 96, 26, 5, 100
 
@@ -31,6 +45,8 @@ def check_dataset(
     dataset_dir: Path, bundle: Path, output_dir: Path, overlays: Sequence[Path] = (), **overrides: Any
 ) -> None:
     """Raises `UserError` with every problem that would stop or spoil training, after writing the outputs."""
+    folder = OutputFolder(output_dir)
+    folder.require_free("exams.csv", "contact_sheet.png")
     workflow = open_workflow(bundle, "train", overlays, dataset_dir=dataset_dir, **overrides)
     cohort: Cohort = workflow.parser.get_parsed_content("audit")
     if strays := _unlisted(cohort):
@@ -44,8 +60,9 @@ def check_dataset(
         {"exam": record.exam, "status": "missing"} for record in cohort.listing.records if not record.image.exists()
     ]
     rows += [{"exam": name, "status": "not in the table"} for name in strays]
-    write_csv(output_folder(output_dir) / "exams.csv", _COLUMNS, rows)
-    _draw_sheets(output_dir, cohort, entries)
+    with folder.writing("exams.csv") as path:
+        write_csv(path, _COLUMNS, rows)
+    _draw_sheets(folder, cohort, entries)
 
     log.info(cohort.summary())
     if entries:
@@ -63,9 +80,10 @@ def _row(entry: Entry, classes: Sequence[str]) -> dict[str, Any]:
         "exam": record.exam,
         "split": record.split,
         "patient_id": record.patient,
-        "message": "; ".join(facts.notes),
+        "message": "; ".join([*facts.notes, *(objection.text for objection in facts.objections)]),
+        "contrast": ", ".join(facts.contrasts),
     }
-    return asdict(facts) | {"slices": facts.slices} | label | names
+    return asdict(facts) | {"slices": facts.slices} | label | names | facts.identity._asdict()
 
 
 def _unlisted(cohort: Cohort) -> list[str]:
@@ -81,7 +99,7 @@ def _unlisted(cohort: Cohort) -> list[str]:
         for path in folder.iterdir()
         if path not in taken and not is_clutter(path.name)
         if (formats.reader_for(path) or path.suffix == ".zip")
-        or (folder in has_folders and path.is_dir() and not (path / OUTPUT_MARKER).exists())
+        or (folder in has_folders and path.is_dir() and not holds_only_results(path))
     )
 
 
@@ -101,10 +119,9 @@ def _describe(entries: Sequence[Entry]) -> str:
     return "\n".join(lines + [f"Note, on {count} exams: {note}." for note, count in notes.most_common(10)])
 
 
-def _draw_sheets(folder: Path, cohort: Cohort, entries: Sequence[Entry]) -> None:
+def _draw_sheets(folder: OutputFolder, cohort: Cohort, entries: Sequence[Entry]) -> None:
     """Three slices of each exam, at a quarter, half and three quarters of the way through."""
-    for outdated in folder.glob("contact_sheet*.png"):
-        outdated.unlink()
+    folder.remove("contact_sheet*.png")
     width, height = 3 * _THUMBNAIL + 8, _THUMBNAIL + _CAPTION + 4
     for page, start in enumerate(progress(range(0, len(entries), _PER_SHEET), "Drawing", unit="sheet"), 1):
         shown = entries[start : start + _PER_SHEET]
@@ -117,4 +134,5 @@ def _draw_sheets(folder: Path, cohort: Cohort, entries: Sequence[Entry]) -> None
             row = _row(entry, cohort.classes)
             caption = f"{row['exam'][-48:]}\n{row.get('label', 'unlabelled')}, {row['slices']} slices  {row['series']}"
             ImageDraw.Draw(sheet).text((left + 2, top + 1), caption[:100], fill=255, spacing=1)
-        sheet.save(folder / f"contact_sheet{f'_{page}' if page > 1 else ''}.png", compress_level=1)
+        with folder.writing(f"contact_sheet{f'_{page}' if page > 1 else ''}.png") as path:
+            sheet.save(path, compress_level=1)

@@ -8,8 +8,8 @@ from typing import Any
 from mskmri.config.workflows import BUNDLES, run_workflow
 from mskmri.console import log
 from mskmri.datasets.phantoms import write_phantoms
-from mskmri.errors import UserError
-from mskmri.files import output_folder, read_json, shipped
+from mskmri.files import read_json, shipped
+from mskmri.outputs import OutputFolder
 
 COUNTS = {"knee": (75, 75), "shoulder": (60, 60, 60)}
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -28,12 +28,9 @@ DISCLAIMER = (
 
 
 def run_demo(folder: Path) -> None:
-    output_folder(folder)
     lines = []
     for joint, name in BUNDLES.items():
-        data, bundle, results = folder / f"{joint}_phantoms", folder / name, folder / f"{joint}_eval"
-        if data.exists() and not (data / "masks").exists():
-            raise UserError(f"{data} exists and was not made by the demo. Choose another folder.")
+        data, bundle, results = OutputFolder(folder).claim(f"{joint}_phantoms"), folder / name, folder / f"{joint}_eval"
         log.info(f"\nDrawing {sum(COUNTS[joint])} {joint} phantoms in {data}")
         write_phantoms(data, joint, COUNTS[joint])
         run_workflow(shipped("bundles") / name, "train", dataset_dir=data, output_dir=bundle, **SETTINGS[joint])

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from wheel.wheelfile import WheelFile
 
 from mskmri import __version__
-from mskmri.config.workflows import BUNDLE_PARTS, BUNDLES
+from mskmri.config.workflows import BUNDLES
 from mskmri.files import shipped
+from mskmri.model.trained import PATH_SETTINGS
 
 _TAG = "py3-none-any"
+_SOURCES = ("**/*.py", "py.typed", "**/templates/*", "config/format_1/*.json", "tools/compare/sets.json")
+_BUNDLE_FILES = (
+    "LICENSE", "docs/README.md", "configs/train.json", "configs/evaluate.json", "configs/inference.json",
+    "configs/metadata.json", "configs/logging.conf",
+)  # fmt: skip
+OVERLAYS = (
+    "cached", "classical", "cross_entropy", "densenet", "dinov2", "efficientnet", "elnet",
+    "fast", "flips", "gated_attention", "googlenet", "literal", "mobilenet", "mrnet", "mrpyrnet_elnet",
+    "mrpyrnet_mrnet", "mrpyrnet_slice_weight", "multi_gpu", "no_attention", "pavit_literal", "recommended",
+    "resnet_space", "slice_transformer", "squared_penalty", "three_planes", "vgg", "vgg_weighted",
+)  # fmt: skip
+_LOCAL_PATH = re.compile(r"""(?:^|(?<!\+ )["'])(?:/\w|~/|[A-Za-z]:\\)""")
 
 
 def write_wheel(folder: Path, name: str, version: str, files: Mapping[str, bytes], info: Mapping[str, str]) -> Path:
@@ -28,18 +44,41 @@ def write_wheel(folder: Path, name: str, version: str, files: Mapping[str, bytes
     return path
 
 
+def without_paths(config: Any) -> Any:
+    """A config with null in place of each local path."""
+    if isinstance(config, dict):
+        return {key: without_paths(value) for key, value in config.items()}
+    if isinstance(config, list):
+        return [without_paths(item) for item in config]
+    return None if isinstance(config, str) and _LOCAL_PATH.search(config) else config
+
+
+def shareable(config: dict[str, Any]) -> dict[str, Any]:
+    """A workflow's or an overlay's config, less what says where its user keeps things."""
+    paths = {key: None for key in PATH_SETTINGS if isinstance(config.get(key), str) and config[key][:1] != "$"}
+    paths |= {"output_dir": config["output_dir"]} if config.get("output_dir") in ("eval", "predictions") else {}
+    weights = {"pretrained": True} if isinstance(config.get("pretrained"), str) else {}
+    return without_paths(config | paths | weights)
+
+
+def _shipped_configs() -> dict[str, bytes]:
+    """Named one by one, because a checkout's folders may also hold its user's files, and its user's paths."""
+    files = {f"mskmri/configs/{name}.json": shipped("configs") / f"{name}.json" for name in OVERLAYS}
+    for bundle in BUNDLES.values():
+        files |= {f"mskmri/bundles/{bundle}/{name}": shipped("bundles") / bundle / name for name in _BUNDLE_FILES}
+    contents = {member: path.read_bytes() for member, path in files.items() if path.exists()}
+    for member, content in contents.items():
+        if member.endswith(".json") and (config := shareable(json.loads(content))) != json.loads(content):
+            contents[member] = json.dumps(config, indent=4).encode()
+    return contents
+
+
 def own_wheel(folder: Path) -> Path:
     """The running code as a wheel, with the shipped bundles and overlays."""
-    roots = {"mskmri/configs": shipped("configs")}
-    roots |= {f"mskmri/bundles/{b}/{p}": shipped("bundles") / b / p for b in BUNDLES.values() for p in BUNDLE_PARTS}
     package = Path(__file__).parents[1]
-    roots |= {f"mskmri/{path.name}": path for path in package.iterdir() if path.name not in ("bundles", "configs")}
-    files = {
-        Path(name, path.relative_to(root)).as_posix(): path.read_bytes()
-        for name, root in roots.items()
-        for path in sorted([root, *root.rglob("*")])
-        if path.is_file() and path.suffix != ".pyc"
-    }
+    paths = [path for pattern in _SOURCES for path in package.glob(pattern) if path.is_file()]
+    files = {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in sorted(paths)}
+    files |= _shipped_configs()
     installed = metadata.distribution("mskmri")
     info = {
         name: text

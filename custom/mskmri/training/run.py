@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 import warnings
 from collections.abc import Mapping
@@ -19,6 +20,8 @@ from mskmri.console import log
 from mskmri.errors import UserError
 from mskmri.files import digest, replacing
 from mskmri.model import store
+from mskmri.model.description import Training
+from mskmri.model.trained import Model
 from mskmri.training.data import frozen_digest
 from mskmri.training.publish import Publisher
 from mskmri.training.step import PackedStep
@@ -27,13 +30,29 @@ from mskmri.training.validation import ValidationAUC
 _CHECK_EVERY = 50  # updates between looks at the loss, where a look makes a GPU or another process wait
 
 
+def run_folder(target: Path | str, source: Path | str, resume: bool) -> Path:
+    """The newest run's folder to `resume`, or else a new one. It is made before any exam is read, so that a run that
+    is killed early is still the newest."""
+
+    def choose() -> Path:
+        store.require_room(Path(target), Path(source))
+        runs = [path for path in Path(target).glob("runs/*") if re.fullmatch(r"\d{8}-\d{6}-\d{6}", path.name)]
+        folder = max(runs) if resume and runs else Path(target, "runs", store.stamp())
+        folder.mkdir(parents=True, exist_ok=True)
+        if resume and not (folder / "last.pt").exists():
+            log.info(f"The newest run in {folder.parent} has finished no epoch, so training starts at the beginning.")
+        return folder
+
+    return distributed.on_first_process(choose)
+
+
 class Run:
     """A handler that keeps the epoch with the best validation AUC (of equals, the lower loss) and publishes it.
 
     List it after validation and the learning-rate schedule.
 
     Args:
-        resume: go on from the newest run's last finished epoch, if there is one.
+        folder: from `run_folder`. If it holds a finished epoch, the run goes on from there.
         stop_below: stop once an epoch's training loss is under this, as the knee paper's Algorithm 1 does.
     """
 
@@ -45,13 +64,13 @@ class Run:
         step: PackedStep,
         *,
         lr_scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
-        resume: bool = False,
+        folder: Path,
         stop_below: float | None = None,
     ) -> None:
         self.publisher, self.validator, self.metric, self.step = publisher, validator, metric, step
-        self.lr_scheduler, self.resume, self.stop_below = lr_scheduler, resume, stop_below
+        self.lr_scheduler, self.folder, self.stop_below = lr_scheduler, folder, stop_below
         self.network = publisher.network
-        self.folder = publisher.target / "runs"
+        self._validations: list[torch.Tensor] = []
         self.history: list[dict[str, float]] = []
         self.best_epoch = 0
         self._best: dict[str, Any] = {}
@@ -61,13 +80,14 @@ class Run:
         engine.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._count)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._finish_epoch)
-        engine.add_event_handler(Events.COMPLETED, lambda: self._publish(self.publisher.target))
+        engine.add_event_handler(Events.COMPLETED, self._complete)
 
     @cached_property
     def _settings(self) -> dict[str, str]:
         """Hashes of what a resumed run must share with its beginning."""
         publisher = self.publisher
-        free = ("epochs", "stop_below", "operating_point", "operating_class", "target_sensitivity")
+        free = ["epochs", "stop_below", "operating_point", "operating_class", "target_sensitivity", "finding"]
+        free += ["format", "run", "training", "train", "publisher", "audit", "listing", "settings"]
         settings = {key: value for key, value in publisher.recipe.items() if key not in free} | {
             "dataset": [(e.facts.fingerprint, e.record.label, e.record.split) for e in publisher.cohort.entries],
             "batch_size": publisher.declared["settings"]["batch_size"],
@@ -77,18 +97,10 @@ class Run:
         return {key: digest(value) for key, value in settings.items()}
 
     def _start(self, engine: SupervisedTrainer) -> None:
-        engine.state.run, runs = self, self.publisher.target / "runs"
-        earlier = distributed.on_first_process(
-            lambda: max(runs.glob("*/last.pt"), default=None) if self.resume else None
-        )
-        if earlier:
-            self.folder = earlier.parent
-            self._load(engine, earlier)
+        engine.state.run = self
+        if distributed.on_first_process((self.folder / "last.pt").exists):
+            self._load(engine, self.folder / "last.pt")
             log.info(f"Resuming after epoch {engine.state.epoch}.")
-        else:
-            self.folder = runs / distributed.on_first_process(store.stamp)
-            if self.resume:
-                log.info(f"There is no finished epoch in {runs} to resume from, so training starts at the beginning.")
 
     def _load(self, engine: SupervisedTrainer, path: Path) -> None:
         state = distributed.on_first_process(lambda: _read(path))
@@ -99,6 +111,7 @@ class Run:
                 "Repeat its settings and data, or leave out --resume to start a new run."
             )
         self.history, self.best_epoch = state["history"], state["best_epoch"]
+        self._validations = state.get("validations", [])  # format 1 kept none
         if self.best_epoch:
             self._best = distributed.on_first_process(lambda: _read(self._best_file()))
         self.network.load_state_dict(self.network.state_dict() | state["weights"])
@@ -140,17 +153,20 @@ class Run:
             self.history.pop()
             self._diverge(engine)
 
+        if "val_auc" in row:
+            self._validations.append(self.metric.logits)
         outdated, weights = self._best_file(), self._weights()
         validated = (row for row in self.history if "val_auc" in row)
         if max(validated, key=lambda row: (row["val_auc"], -row["val_loss"]), default=None) is row:
             self.best_epoch = epoch
-            self._best = {"weights": weights, "scores": self.metric.scores, "labels": self.metric.labels}
+            self._best = {"weights": weights, "scores": self.metric.scores}
             _write(self._best_file(), self._best)
         state = {
             "history": self.history,
             "best_epoch": self.best_epoch,
             "settings": self._settings,
             "weights": weights,
+            "validations": self._validations,
         }
         state |= {"optimizer": engine.optimizer.state_dict()["state"], "scaler": self.step.scaler.state_dict()}
         _write(self.folder / "last.pt", state)
@@ -170,18 +186,27 @@ class Run:
     def _best_file(self) -> Path:
         return self.folder / f"best-{self.best_epoch}.pt"
 
-    def _publish(self, target: Path, *, quietly: bool = False) -> None:
+    def _save(self, *, may_replace: bool) -> tuple[Model, Path]:
         self.network.load_state_dict(self.network.state_dict() | self._best["weights"])
-        facts = {"best_epoch": self.best_epoch, "history": self.history}
-        scores, labels = self._best["scores"], self._best["labels"]
-        distributed.on_first_process(lambda: self.publisher.publish(target, scores, labels, facts, quietly=quietly))
+        training = Training(best_epoch=self.best_epoch, history=self.history)
+        model = self.publisher.finish(self._best["scores"], self._validations, training)
+        return model, self.publisher.save(model, self.folder / "bundle", may_replace=may_replace)
+
+    def _complete(self) -> None:
+        model, bundle = distributed.on_first_process(lambda: self._save(may_replace=True))
+        log.info(self.publisher.closing_message(model, bundle))
+        if bundle != self.publisher.target:
+            raise UserError(
+                f"the new model is unproven, so the one in {self.publisher.target} is unchanged. The new one is in "
+                f"{bundle}. To have it replace the other, repeat the command with --resume true --accept unproven."
+            )
 
     def _diverge(self, engine: SupervisedTrainer) -> None:
         has_model = distributed.on_first_process((self.publisher.target / "models/model.pt").exists)
         kept = [f"The model in {self.publisher.target} is unchanged."] if has_model else []
         if self.best_epoch:
-            self._publish(target := self.folder / "bundle" if has_model else self.publisher.target, quietly=True)
-            kept.append(f"The best model before that, from epoch {self.best_epoch}, is in {target}.")
+            _, bundle = distributed.on_first_process(lambda: self._save(may_replace=False))
+            kept.append(f"The best model before that, from epoch {self.best_epoch}, is in {bundle}.")
         raise UserError(
             f"the loss turned NaN or the network ran away in epoch {engine.state.epoch}, so training stopped. "
             f"{' '.join(kept) or 'No model was saved.'} Try a lower --learning_rate."
@@ -190,8 +215,8 @@ class Run:
 
 def _write(path: Path, state: Mapping[str, Any]) -> None:
     if distributed.rank() == 0:
-        with replacing(path) as scratch:
-            torch.save(state, scratch)
+        with replacing(path) as scratch, scratch.open("wb") as stream:
+            torch.save(state, stream)
 
 
 def _read(path: Path) -> dict[str, Any]:

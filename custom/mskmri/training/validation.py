@@ -27,12 +27,12 @@ def auc_of(logits: torch.Tensor, labels: torch.Tensor) -> float:
 class ValidationAUC:
     """A key metric that counts each exam once over all processes, and adds "val_loss". NaN if training has diverged.
 
-    It keeps the epoch's `scores` and `labels`, for calibration.
+    It keeps the epoch's `scores` and `logits`, for calibration and for the proof against chance.
     """
 
     def __init__(self, network: ExamClassifier, loss: Callable) -> None:
         self.network, self.loss = network, loss
-        self.scores = self.labels = torch.empty(0)
+        self.scores = self.logits = torch.empty(0)
         self._batches: list[tuple[list[tuple[int, int]], torch.Tensor]] = []
 
     def attach(self, engine: Engine, name: str) -> None:
@@ -47,8 +47,9 @@ class ValidationAUC:
     def _compute(self, engine: Engine, name: str) -> None:
         own = {exam: row for exams, rows in self._batches for exam, row in zip(exams, rows.tolist(), strict=True)}
         rows = sorted({exam: row for part in distributed.gather(own) for exam, row in part.items()}.items())
-        self.scores, self.labels = torch.tensor([row for _, row in rows]), torch.tensor([exam[1] for exam, _ in rows])
-        scores, labels = self.scores.to(engine.state.device), self.labels.to(engine.state.device)
+        self.scores, labels = torch.tensor([row for _, row in rows]), torch.tensor([exam[1] for exam, _ in rows])
+        scores = self.scores.to(engine.state.device)
+        self.logits = self.network.combine(scores).cpu()
         finite = bool((scores.abs() < _RUNAWAY).all())
-        engine.state.metrics[name] = auc_of(self.network.combine(scores).cpu(), self.labels) if finite else math.nan
-        engine.state.metrics["val_loss"] = summed_loss(self.loss, scores, labels).item()
+        engine.state.metrics[name] = auc_of(self.logits, labels) if finite else math.nan
+        engine.state.metrics["val_loss"] = summed_loss(self.loss, scores, labels.to(scores.device)).item()

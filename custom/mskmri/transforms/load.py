@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ from monai.transforms import MapTransform
 from mskmri.errors import UserError
 from mskmri.io.exam import read_exam
 from mskmri.io.geometry import PLANES, check_plane
-from mskmri.io.series import SeriesRules
+from mskmri.io.series.choice import SeriesRules
 
 
 class LoadImageExamd(MapTransform):
-    """`read_exam` on each key. An item's own "series" and "files" entries are passed on to it.
+    """`read_exam` on each key. An item's own "series", "side" and "files" entries are passed on to it.
 
     Args:
         plane: picks the series of a study.
@@ -24,11 +25,16 @@ class LoadImageExamd(MapTransform):
     """
 
     def __init__(
-        self, keys: KeysCollection, *, plane: str | None = None, rules: Mapping[str, Any] | None = None
+        self,
+        keys: KeysCollection,
+        *,
+        plane: str | None = None,
+        rules: Mapping[str, Any] | None = None,
+        trust_placeholder: bool = False,
     ) -> None:
         super().__init__(keys)
         self.plane = plane and check_plane(plane)
-        self.rules = SeriesRules(**(rules or {}))
+        self.read = partial(read_exam, rules=SeriesRules(**(rules or {})), trust_placeholder=trust_placeholder)
 
     def paths(self, exam: Path) -> list[Path]:
         """What is read for this exam, so that a cache can watch it."""
@@ -37,9 +43,8 @@ class LoadImageExamd(MapTransform):
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         item = dict(data)
         for key in self.key_iterator(item):
-            item[key] = read_exam(
-                item[key], self.plane, series=item.get("series"), rules=self.rules, files=item.get("files")
-            )
+            choice: dict[str, Any] = {name: item.get(name) for name in ("series", "side", "files")}
+            item[key] = self.read(item[key], self.plane, **choice)
         return item
 
 
@@ -51,10 +56,17 @@ class LoadImagePlanesd(MapTransform):
     A "series" entry names one series for each plane, separated by `|`.
     """
 
-    def __init__(self, keys: KeysCollection, *, planes: Sequence[str], rules: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        keys: KeysCollection,
+        *,
+        planes: Sequence[str],
+        rules: Mapping[str, Any] | None = None,
+        trust_placeholder: bool = False,
+    ) -> None:
         super().__init__(keys)
         self.planes = [check_plane(plane) for plane in planes]
-        self.rules = SeriesRules(**(rules or {}))
+        self.read = partial(read_exam, rules=SeriesRules(**(rules or {})), trust_placeholder=trust_placeholder)
 
     def paths(self, exam: Path) -> list[Path]:
         if exam.parent.name in PLANES:
@@ -70,9 +82,11 @@ class LoadImagePlanesd(MapTransform):
             raise UserError(f"{exam}: name one series for each plane, as in {'|'.join(self.planes)}.")
         for plane, path, name in zip(self.planes, self.paths(exam), names, strict=True):
             if path != exam and not path.exists():
-                raise UserError(f"{exam}: its {plane} plane is missing. The model needs it at {path}.")
+                raise UserError(
+                    f"{exam}: its {plane} plane is missing. The model needs it as {Path(*path.parts[-2:])}."
+                )
             files = item.get("files") if path == exam else None
-            item[plane] = read_exam(path, plane, series=name or None, rules=self.rules, files=files)
+            item[plane] = self.read(path, plane, series=name or None, side=item.get("side"), files=files)
             if path == exam and exam.parent.name not in PLANES and not item[plane].meta["exam"].has_geometry:
                 raise UserError(
                     f"{exam}: it is one stack, and the model needs {', '.join(self.planes)}. "

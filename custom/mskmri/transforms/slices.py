@@ -145,7 +145,7 @@ class ResizeSlicesd(_OnKeys):
 class JoinPlanesd(MapTransform):
     """Put the stacks under `keys` end to end as `name`, with their slice counts as "lengths".
 
-    The result has the first plane's affine and facts, and the series and notes of all.
+    The result has the first plane's affine and facts, with those of the others inside.
     """
 
     def __init__(self, keys: KeysCollection, *, name: str = "image") -> None:
@@ -155,13 +155,7 @@ class JoinPlanesd(MapTransform):
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         item = dict(data)
         stacks = [item.pop(key) for key in self.keys]
-        infos: list[ExamInfo] = [stack.meta["exam"] for stack in stacks]
-        info = replace(
-            infos[0],
-            series=" | ".join(info.series for info in infos if info.series),
-            notes=[f"{info.plane}: {note}" for info in infos for note in info.notes],
-            other_sources=[source for info in infos[1:] for source in info.sources],
-        )
+        info = replace(stacks[0].meta["exam"], others=[stack.meta["exam"] for stack in stacks[1:]])
         item[self.name] = _with(torch.cat([stack.as_tensor() for stack in stacks], dim=1), stacks[0].affine, info)
         item["lengths"] = [stack.shape[1] for stack in stacks]
         return item

@@ -19,66 +19,123 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import nibabel
 import platformdirs
 from monailabel.interfaces.datastore import Datastore
 
-from mskmri.apps.label.sources import DicomWebSource, FolderSource
+from mskmri.apps.label.dicomweb import DicomWebSource
+from mskmri.apps.label.migration import migrate
+from mskmri.apps.label.sources import FolderSource, Memory, stem_of
 from mskmri.datasets.records import Labels, Record
 from mskmri.errors import UserError
-from mskmri.files import OUTPUT_MARKER, digest, read_json, replacing, write_json
-from mskmri.io.exam import files_in
+from mskmri.files import digest, read_json, replacing, write_json
+from mskmri.io.exam import read_exam
+from mskmri.io.volume_files import nifti_image
+from mskmri.io.walk import files_in
 from mskmri.model.trained import Model
+from mskmri.outputs import OutputFolder
 
 FINAL = "final"
+_NOTES = "notes.json"
 _VIEWABLE = (".nii", ".nii.gz", ".nrrd")
 _LISTING_SECONDS = 30  # for which the list of exams is trusted; a name that is not in it always renews it
 _MAX_LABEL_BYTES = 2**20
 
 
 def _tag(tag: Any) -> str:
-    if not re.fullmatch(r"\w[\w-]*", name := str(getattr(tag, "value", tag))):
-        raise UserError(f"the tag {name!r} is not a plain word.")
+    if (
+        not re.fullmatch(r"\w[\w-]*", name := str(getattr(tag, "value", tag)))
+        or name.lower() == "notes"
+        or len(name) > 50
+    ):
+        raise UserError(f"the tag {name!r} is not a short, plain word, or is taken.")
     return name.lower()
 
 
 class ExamDatastore(Datastore):
     def __init__(self, source: FolderSource | DicomWebSource, folder: Path, models: Sequence[Model]) -> None:
-        self.source, self.folder, self.models = source, folder, models
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / OUTPUT_MARKER).touch()
-        except OSError as error:
-            raise UserError(f"labels cannot be kept in {folder} ({error.strerror}). Give --labels_dir.") from None
+        self.source, self.models = source, models
+        self.folder = OutputFolder(folder).claim("mskmri")
+        self.folder.mkdir(exist_ok=True)
+        self._memory = Memory(self.folder / "headers.json")
         self.refresh()
+        migrate(folder, self.folder / "exams", self._exams)
+        self._follow_sides()
+        if (folder / ".about.json").exists():
+            (folder / ".about.json").replace(self.folder / "about.json")
 
     # Exams
 
     def refresh(self) -> None:
-        self._ids, self._listed = self.source.refresh(), time.monotonic()
+        self._exams, self._listed = self.source.exams(self._memory), time.monotonic()
+        self._memory.save()
+        self._follow_sides()
+
+    def _follow_sides(self) -> None:
+        """When a study gains its second side, what was stored for it goes to the side that it was stored for."""
+        for exam in self._exams.values():
+            before, after = self.folder / "exams" / exam.study, self.folder / "exams" / exam.key
+            if not after.exists() and (before / f"{FINAL}.info").exists():
+                label = read_json(before / f"{FINAL}.info")
+                with suppress(UserError, OSError):
+                    side = label.get("side")
+                    if not side and label.get("series"):
+                        image = read_exam(exam.record.image, series=label["series"], files=exam.record.files)
+                        side = image.meta["exam"].identity.side
+                    if side == exam.side:
+                        before.rename(after)
 
     def list_images(self) -> list[str]:
         if time.monotonic() - self._listed > _LISTING_SECONDS:
             self.refresh()
-        return self._ids
+        return list(self._exams)
+
+    def _known_as(self, name: str) -> list[str]:
+        """The ids that a name stands for: itself, or those of its path or study UID."""
+        if name in self._exams:
+            return [name]
+        names = {id: (e.record.exam, stem_of(e.record.exam), e.record.study_uid) for id, e in self._exams.items()}
+        return [id for id, own in names.items() if name in own]
+
+    def _ids(self, name: str) -> list[str]:
+        """Those of one study: two, if it is of both sides."""
+        if not (ids := self._known_as(name)):
+            self.refresh()
+            ids = self._known_as(name) or self._known_as(self.source.study_of_series(name) or "")
+        if not ids:
+            raise UserError(f"there is no exam called {name}.")
+        if len({self._exams[id].study for id in ids}) > 1:
+            raise UserError(f"{name} could mean {' or '.join(ids)}.")
+        return ids
 
     def _id(self, name: str) -> str:
-        if self.source.id_of(name) is None:
-            self.refresh()
-        if (id := self.source.id_of(name)) is None:
-            raise UserError(f"there is no exam called {name}.")
-        return id
+        ids = self._ids(name)
+        if len({self._exams[id].key for id in ids}) > 1:
+            raise UserError(f"{name} is a study of both sides. Give {' or '.join(ids)}.")
+        return ids[0]
 
-    def record(self, name: str, or_upload: bool = False) -> Record:
-        """The exam, with any patient id or series that its notes or its label give."""
-        if or_upload and Path(name).is_absolute() and Path(name).exists():
-            return Record("the upload", Path(name))
-        id = self._id(name)
-        record, notes = self.source.record(id), self._read("info", id) | self.get_label_info(id, FINAL)
+    def _fetched(self, name: str) -> Record:
+        """Only an archived study's images show whether it is of both sides, and so whether it is two exams."""
+        self.source.fetch(self._exams[self._ids(name)[0]], self._memory)
+        if self._memory.has_news:
+            self._exams = self.source.exams(self._memory, anew=False)
+            self._memory.save()
+        return self._exams[self._ids(name)[0]].record
+
+    def record(self, name: str) -> Record:
+        """The exam, with any patient id or series that its notes, its label or a viewer give."""
+        record, ids = self._fetched(name), self._ids(name)
+        if len(ids) > 1 and record.side:
+            record, notes = replace(record, side=None), {}
+        else:
+            record, notes = (
+                replace(record, exam=ids[0]),
+                self._read(ids[0], _NOTES) | self.get_label_info(ids[0], FINAL),
+            )
         patient, series = notes.get("patient_id", record.patient), notes.get("series", record.series)
-        return replace(record, exam=id, patient=patient and str(patient), series=series and str(series))
+        series = series if self._known_as(name) else name
+        return replace(record, patient=patient and str(patient), series=series and str(series))
 
     def get_image_uri(self, image_id: str) -> str:
         """A file that a viewer can open: the exam's own, or its chosen series as NIfTI."""
@@ -89,11 +146,14 @@ class ExamDatastore(Datastore):
         loaders = [model.preprocessing().transforms[0] for model in self.models]
         folder = platformdirs.user_cache_path("mskmri") / "viewer"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path = folder / f"{digest(states, record.series, [m.description['preprocessing'] for m in self.models])}.nii.gz"
+        path = (
+            folder
+            / f"{digest(states, record.series, record.side, [m.description.preprocessing for m in self.models])}.nii.gz"
+        )
         for loader in [] if path.exists() else loaders:
             with suppress(UserError), replacing(path, durable=False) as scratch:
                 image = next(value for value in loader(record.as_item()).values() if hasattr(value, "affine"))
-                nibabel.save(nibabel.Nifti1Image(image[0].numpy(), image.affine.numpy()), scratch)
+                nibabel.save(nifti_image(image[0].numpy(), image.affine.numpy()), scratch)
                 break
         return str(path if path.exists() else record.image)
 
@@ -102,14 +162,17 @@ class ExamDatastore(Datastore):
 
     def get_image_info(self, image_id: str) -> dict[str, Any]:
         id = self._id(image_id)
-        own = self.source.record(id).image.name if isinstance(self.source, FolderSource) else ""
-        return {"name": own if own.endswith(_VIEWABLE) else f"{Path(id).name}.nii.gz"} | self._read("info", id)
+        own = self._exams[id].record.image.name
+        return {"name": own if own.endswith(_VIEWABLE) else f"{Path(id).name}.nii.gz"} | self._read(id, _NOTES)
 
     def update_image_info(self, image_id: str, info: dict[str, Any]) -> None:
         id = self._id(image_id)
-        write_json(self._path("info", id), self._read("info", id) | info)
+        write_json(self._path(id, _NOTES), self._read(id, _NOTES) | info)
 
     def add_image(self, image_id: str, image_filename: str, image_info: dict[str, Any]) -> str:
+        self.refresh()
+        if self._known_as(image_id):
+            raise UserError(f"an exam called {image_id} is already here. Choose another name.")
         self.source.add(image_id, Path(image_filename))
         self.update_image_info(image_id, image_info)
         return image_id
@@ -119,11 +182,11 @@ class ExamDatastore(Datastore):
 
     # Labels
 
-    def _path(self, kind: str, id: str, suffix: str = ".json") -> Path:
-        return self.folder / kind / f"{quote(id, safe='')}{suffix}"
+    def _path(self, id: str, name: str) -> Path:
+        return self.folder / "exams" / self._exams[id].key / name
 
-    def _read(self, kind: str, id: str) -> dict[str, Any]:
-        return read_json(path) if (path := self._path(kind, id)).exists() else {}
+    def _read(self, id: str, name: str) -> dict[str, Any]:
+        return read_json(path) if (path := self._path(id, name)).exists() else {}
 
     def _class_in(self, content: Any) -> str:
         """The class that a label names: as {"label": name or number}, as just that value, or as infer's answer."""
@@ -139,9 +202,11 @@ class ExamDatastore(Datastore):
         return names.pop()
 
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
+        self._fetched(image_id)
         id, tag, file = self._id(image_id), _tag(label_tag), Path(label_filename)
         info: dict[str, Any] = label_info | {
             "ts": int(time.time()),
+            "side": self._exams[id].side,
             "suffix": "".join(file.suffixes[-2:]) if tag != FINAL else ".json",
         }
         if tag == FINAL:
@@ -151,41 +216,41 @@ class ExamDatastore(Datastore):
             given = self.get_label_info(id, FINAL) | label_info | (content if isinstance(content, dict) else {})
             info |= {key: given[key] for key in ("patient_id", "series") if key in given}  # a correction keeps them
             info["class"] = self._class_in(content)
-        with replacing(self._path(tag, id, info["suffix"])) as scratch:
+        with replacing(self._path(id, tag + info["suffix"])) as scratch:
             shutil.copyfile(file, scratch)
-        write_json(self._path(f"{tag}.info", id), info)
+        write_json(self._path(id, f"{tag}.info"), info)
         return id
 
     def get_label_info(self, label_id: str, label_tag: str) -> dict[str, Any]:
-        return self._read(f"{_tag(label_tag)}.info", self._id(label_id))
+        return self._read(self._id(label_id), f"{_tag(label_tag)}.info")
 
     def update_label_info(self, label_id: str, label_tag: str, info: dict[str, Any]) -> None:
         if not (stored := self.get_label_info(label_id, label_tag)):
             raise UserError(f"{label_id} has no {_tag(label_tag)} label.")
-        own = {key: stored[key] for key in ("class", "suffix") if key in stored}
-        write_json(self._path(f"{_tag(label_tag)}.info", self._id(label_id)), stored | info | own)
+        own = {key: stored[key] for key in ("class", "suffix", "side") if key in stored}
+        write_json(self._path(self._id(label_id), f"{_tag(label_tag)}.info"), stored | info | own)
 
     def get_label_uri(self, label_id: str, label_tag: str) -> str:
         info = self.get_label_info(label_id, label_tag)
-        return str(self._path(_tag(label_tag), self._id(label_id), info["suffix"])) if info else ""
+        return str(self._path(self._id(label_id), _tag(label_tag) + info["suffix"])) if info else ""
 
     def get_label(self, label_id: str, label_tag: str, params: Any = None) -> io.BytesIO | None:
         return io.BytesIO(Path(uri).read_bytes()) if (uri := self.get_label_uri(label_id, label_tag)) else None
 
     def remove_label(self, label_id: str, label_tag: str) -> None:
         if uri := self.get_label_uri(label_id, label_tag):
-            self._path(f"{_tag(label_tag)}.info", self._id(label_id)).unlink()
+            self._path(self._id(label_id), f"{_tag(label_tag)}.info").unlink()
             Path(uri).unlink(missing_ok=True)
 
     def get_labels_by_image_id(self, image_id: str) -> dict[str, str]:
         id = self._id(image_id)
-        return {folder.stem: id for folder in self.folder.glob("*.info") if self._path(folder.name, id).exists()}
+        return {info.stem: id for info in self._path(id, "").glob("*.info")}
 
     def get_label_by_image_id(self, image_id: str, tag: str) -> str:
         return self.get_labels_by_image_id(image_id).get(_tag(tag), "")
 
     def get_labeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
-        return [id for id in self.list_images() if self._path(f"{_tag(label_tag or FINAL)}.info", id).exists()]
+        return [id for id in self.list_images() if self._path(id, f"{_tag(label_tag or FINAL)}.info").exists()]
 
     def get_unlabeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
         labelled = set(self.get_labeled_images(label_tag))
@@ -196,31 +261,18 @@ class ExamDatastore(Datastore):
     def datalist(self) -> list[dict[str, Any]]:
         """The labelled exams, as a datalist that the bundles train on."""
         self.refresh()
-        records = [self.record(id) for id in self.get_labeled_images()]
-        if shared := [record.exam for record in records if record.files]:
-            raise UserError(
-                f"{shared[0]} shares a folder with other studies. To train on it, give it a folder of its own."
-            )
-        return [
-            {
-                "image": str(r.image),
-                "label": self.get_label_info(r.exam, FINAL)["class"],
-                "patient_id": r.patient,
-                "series": r.series,
-            }
-            for r in records
-        ]
+        labels = {id: self.get_label_info(id, FINAL)["class"] for id in self.get_labeled_images()}
+        return [self.record(id).as_row([]) | {"label": label} for id, label in labels.items()]
 
     def get_dataset_archive(self, limit_cases: int | None) -> str:
+        rows = self.datalist()[:limit_cases]
         with tempfile.NamedTemporaryFile(suffix=".zip", delete=False) as file, zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("datalist.json", json.dumps(self.datalist()[:limit_cases]))
+            archive.writestr("datalist.json", json.dumps(rows))
         return file.name
 
     def status(self) -> dict[str, Any]:
-        tags = Counter(
-            {folder.stem: len(self.get_labeled_images(folder.stem)) for folder in self.folder.glob("*.info")}
-        )
-        return {"total": len(self.list_images()), "completed": tags[FINAL], "label_tags": dict(+tags)}
+        tags = Counter(tag for id in self.list_images() for tag in self.get_labels_by_image_id(id))
+        return {"total": len(self.list_images()), "completed": tags[FINAL], "label_tags": dict(tags)}
 
     def json(self) -> dict[str, Any]:
         objects = {
@@ -232,14 +284,17 @@ class ExamDatastore(Datastore):
         }
         return {"name": self.name(), "description": self.description(), "objects": objects}
 
+    def _about(self) -> dict[str, str]:
+        return read_json(path) if (path := self.folder / "about.json").exists() else {}
+
     def name(self) -> str:
-        return self._read(".", ".about").get("name", self.source.name)
+        return self._about().get("name", self.source.name)
 
     def description(self) -> str:
-        return self._read(".", ".about").get("description", "")
+        return self._about().get("description", "")
 
     def set_name(self, name: str) -> None:
-        write_json(self._path(".", ".about"), {"name": name, "description": self.description()})
+        write_json(self.folder / "about.json", {"name": name, "description": self.description()})
 
     def set_description(self, description: str) -> None:
-        write_json(self._path(".", ".about"), {"name": self.name(), "description": description})
+        write_json(self.folder / "about.json", {"name": self.name(), "description": description})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,18 @@ from monailabel.interfaces.app import MONAILabelApp
 
 from mskmri import __version__
 from mskmri.apps.label.datastore import ExamDatastore
-from mskmri.apps.label.sources import DicomWebSource, FolderSource
-from mskmri.apps.label.tasks import Classify, Heatmap, LiveBundle, MostUncertain, RandomExam, Train, Uncertainty
+from mskmri.apps.label.dicomweb import DicomWebSource
+from mskmri.apps.label.sources import FolderSource
+from mskmri.apps.label.tasks import Classify, Heatmap, LiveBundle, MostUncertain, RandomExam, Uncertainty
+from mskmri.apps.label.training import Train
+from mskmri.datasets.records import Record
 from mskmri.errors import UserError, install_excepthook
 
 
 class ExamLabelApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, Any]) -> None:
         self.bundles: dict[str, LiveBundle] = {}
-        for bundle in map(LiveBundle, map(Path, conf["bundles"])):
+        for bundle in (LiveBundle(Path(path), conf["accept"]) for path in conf["bundles"]):
             if self.bundles.setdefault(bundle.name, bundle) is not bundle:
                 raise UserError(f"two bundles are in folders called {bundle.name}. Rename one.")
         super().__init__(
@@ -62,7 +66,9 @@ class ExamLabelApp(MONAILabelApp):
 
     def infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
         """Tasks read the exam itself, where MONAI Label would hand them the copy that viewers download."""
-        record = self.datastore().record(str(request["image"]), or_upload=True)
+        name = str(request["image"])
+        is_upload = Path(name).is_absolute() and Path(os.path.realpath(name)).is_relative_to(self.conf["uploads"])
+        record = Record("the upload", Path(name)) if is_upload else self.datastore().record(name)
         return super().infer(request | {"record": record}, _Locations(self.datastore()))
 
 

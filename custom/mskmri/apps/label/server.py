@@ -7,7 +7,10 @@ import ipaddress
 import json
 import logging
 import os
+import re
+import shutil
 import socket
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,13 +20,23 @@ from mskmri.errors import UserError, user_error_behind
 
 
 def serve(
-    bundles: Sequence[Path], studies: str, host: str, port: int, labels_dir: Path | None, overrides: Mapping[str, Any]
+    bundles: Sequence[Path],
+    studies: str,
+    host: str,
+    port: int,
+    labels_dir: Path | None,
+    overrides: Mapping[str, Any],
+    accept: Sequence[str],
 ) -> None:
     """MONAI Label takes its settings from the environment, which its training and scoring processes inherit."""
     is_remote = studies.startswith(("http://", "https://"))
     if not is_remote and not Path(studies).is_dir():
         raise UserError(f"{studies}: no such folder. --studies is a folder of exams or a DICOMweb URL.")
+    private = tempfile.TemporaryDirectory(prefix="mskmri-")  # MONAI Label writes uploads for anyone to read
+    tempfile.tempdir = uploads = os.path.realpath(private.name)
     conf = {
+        "uploads": uploads,
+        "accept": list(accept),
         "bundles": [str(path.resolve()) for path in bundles],
         "labels_dir": labels_dir and str(labels_dir.resolve()),
         "overrides": dict(overrides),
@@ -32,6 +45,7 @@ def serve(
         MONAI_LABEL_APP_DIR=str(Path(__file__).parent),
         MONAI_LABEL_STUDIES=studies if is_remote else str(Path(studies).resolve()),
         MONAI_LABEL_APP_CONF=json.dumps(conf),
+        MONAI_LABEL_SESSION_PATH=str(Path(uploads, "sessions")),
         MONAI_LABEL_SERVER_PORT=str(port),
         MONAI_LABEL_AUTO_UPDATE_SCORING="false",  # it would start a new process after every request for a sample
     )
@@ -65,6 +79,10 @@ def serve(
             output == "dicom_seg" or (output == "image" and not path.endswith("_heatmap"))
         ):
             return JSONResponse({"detail": f"This model has no {output} output."}, 400)
+        if path.startswith(("/proxy/", "/model/")) and request.method not in ("GET", "HEAD"):
+            return JSONResponse({"detail": "The archive and the models' files are only read from here."}, 405)
+        if path.startswith("/proxy/") and (not is_remote or not _is_dicomweb_path(request.scope["path"])):
+            return JSONResponse({"detail": "Only the archive's studies, series and instances are passed on."}, 404)
         try:
             return await answer(request)
         except Exception as error:
@@ -74,7 +92,35 @@ def serve(
 
     logging.getLogger("timeloop").addFilter(lambda _: False)
     print(f"MONAI Label is at http://{host}:{port}. Ctrl-C stops it.", flush=True)
-    uvicorn.Server(uvicorn.Config(app, host=host, port=port, log_level="warning")).run([listener])
+    config = uvicorn.Config(_Tidy(app, Path(uploads)), host=host, port=port, log_level="warning")
+    with private:
+        uvicorn.Server(config).run([listener])
+
+
+class _Tidy:
+    """Deletes the uploads whenever no request is running. MONAI Label does so only after a request that succeeds."""
+
+    def __init__(self, app: Callable, uploads: Path) -> None:
+        self.app, self.uploads, self.running = app, uploads, 0
+
+    async def __call__(self, scope: dict[str, Any], receive: Callable, send: Callable) -> None:
+        is_request = scope["type"] == "http"
+        self.running += is_request
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            self.running -= is_request
+            for path in [] if self.running else self.uploads.glob("tmp*"):
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink(missing_ok=True)
+
+
+def _is_dicomweb_path(path: str) -> bool:
+    """Anything else could climb out of the DICOMweb root, to the archive's own interface."""
+    pattern = r"/proxy/dicom/((wado|qido)/)?(studies|series|instances)(/[\w,][\w.,-]*)*/?"
+    return re.fullmatch(pattern, path) is not None
 
 
 def _is_loopback(name: str | None) -> bool:

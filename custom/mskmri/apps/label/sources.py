@@ -1,26 +1,22 @@
-"""Where the app's exams come from: a folder, or a DICOMweb server."""
+"""The app's exams in a folder. An id says where an exam lies today. Labels go by its key, which stays."""
 
 from __future__ import annotations
 
-import os
 import shutil
-import tempfile
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import platformdirs
-import requests
-from dicomweb_client import DICOMwebClient
-from pydicom import Dataset
 
 from mskmri.datasets.layouts import find_table, list_unlabelled
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError
-from mskmri.files import digest
-from mskmri.io.discovery import find_exams
+from mskmri.files import digest, file_sha256, read_json, write_json
+from mskmri.io.discovery import Found, find_exams
+from mskmri.io.exam import sides_of_exam
 from mskmri.io.formats import READERS
+from mskmri.io.walk import files_in
 
 SUFFIXES = (*READERS, ".zip", ".dcm")
 
@@ -29,89 +25,114 @@ def suffix_of(name: str) -> str:
     return next((suffix for suffix in SUFFIXES if name.lower().endswith(suffix)), "")
 
 
+def stem_of(name: str) -> str:
+    return name[: len(name) - len(suffix_of(name))]
+
+
+@dataclass
+class Exam:
+    """One study, or one side of it.
+
+    Attributes:
+        study: a hash of its study's UID and patient or, without DICOM headers, of its content.
+        side: as its headers show it, if they do.
+    """
+
+    record: Record
+    study: str
+    side: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.study}-{self.record.side}" if self.record.side else self.study
+
+
+def each_side(id: str, record: Record, study: str, sides: list[str]) -> dict[str, Exam]:
+    """The exams of one study, by id."""
+    if len(sides) < 2:
+        return {id: Exam(record, study, "".join(sides))}
+    return {f"{id} ({side})": Exam(replace(record, side=side), study, side) for side in sides}
+
+
+class Memory:
+    """What was learned from an exam's files, kept in one file for the server and its jobs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.facts, self.has_news = path, dict[str, list[str]](), False
+        with suppress(OSError, ValueError):
+            self.facts = read_json(path)
+
+    def recall(self, state: str, learn: Callable[[], list[str]]) -> list[str]:
+        if state not in self.facts:
+            self.facts[state], self.has_news = learn(), True
+        return self.facts[state]
+
+    def save(self) -> None:
+        if self.has_news:
+            self.has_news = False
+            write_json(self.path, dict(self.facts), private=True)
+
+
+def sides_in(record: Record) -> list[str]:
+    with suppress(UserError):  # scoring it will give the reason
+        return sorted(sides_of_exam(record.image, record.files))
+    return []
+
+
 class FolderSource:
     """An exam's id is its path less the suffix. A `labels.csv` in the folder supplies patient ids and series."""
 
     def __init__(self, folder: Path, plane: str | None) -> None:
         self.folder, self.plane, self.name, self.labels_dir = folder, plane, folder.name, folder / "labels"
-        self.records: dict[str, Record] = {}
 
-    def refresh(self) -> list[str]:
-        found: list[Record] = []
+    def exams(self, memory: Memory, anew: bool = True) -> dict[str, Exam]:
+        found: list[Found] = []
         with suppress(UserError):  # an empty folder, to which exams will be uploaded
-            found = find_exams(self.folder, self.plane)
+            found = [exam for exam in find_exams(self.folder, self.plane) if exam.path != self.labels_dir]
         table = find_table(self.folder, None)
-        rows = {row.image.resolve(): row for row in list_unlabelled(table, ()).records} if table else {}
-        by_stem = defaultdict(list)
-        for record in found:
-            if row := rows.get(record.image.resolve()):
+        rows = list_unlabelled(table, ()).records if table else []
+        by_place = {(row.image.resolve(), row.study_uid if row.files else None): row for row in rows}
+        stems = Counter(stem_of(exam.name) for exam in found)
+        exams: dict[str, Exam] = {}
+        for exam in found:
+            record = Record.of(exam)
+            if row := by_place.get((record.image.resolve(), record.study_uid if record.files else None)):
                 record.patient, record.series = row.patient, row.series
-            by_stem[record.exam[: len(record.exam) - len(suffix_of(record.exam))]].append(record)
-        self.records = {stem if len(same) == 1 else r.exam: r for stem, same in by_stem.items() for r in same}
-        return list(self.records)
-
-    def id_of(self, name: str) -> str | None:
-        return name if name in self.records else next((id for id, r in self.records.items() if r.exam == name), None)
-
-    def record(self, id: str) -> Record:
-        return self.records[id]
-
-    def add(self, id: str, file: Path) -> None:
-        if not suffix_of(file.name) or Path(id).name != id or id.startswith("."):
-            raise UserError(f"an upload needs a plain name and one of the suffixes {', '.join(SUFFIXES)}.")
-        if id in self.refresh():
-            raise UserError(f"an exam called {id} is already here. Choose another name.")
-        shutil.copyfile(file, self.folder / f"{id}{suffix_of(file.name)}")
-
-
-class DicomWebSource:
-    """An exam is a study with MR series, and its id is the StudyInstanceUID. The server is only ever read."""
-
-    def __init__(self, url: str) -> None:
-        session = requests.Session()
-        if user := os.environ.get("MONAI_LABEL_DICOMWEB_USERNAME"):
-            session.auth = user, os.environ.get("MONAI_LABEL_DICOMWEB_PASSWORD", "")
-        self.name = url.rstrip("/")
-        self.client = DICOMwebClient(self.name, session=session, timeout=120)
-        self.client.set_http_retry_params(max_attempts=2)
-        self.labels_dir = platformdirs.user_data_path("mskmri") / "labels" / digest(self.name)
-        self.downloads = platformdirs.user_cache_path("mskmri") / "dicomweb"
-        self.series: dict[str, dict[str, str]] = {}  # study -> series -> its number of instances
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # requests, its retry helper and the JSON parser each have their own kinds
-            raise UserError(f"the DICOMweb server at {self.name} did not answer as expected ({error}).") from error
-
-    def refresh(self) -> list[str]:
-        series: dict[str, dict[str, str]] = defaultdict(dict)
-        with self._reaching():
-            found = self.client.search_for_series(
-                search_filters={"Modality": "MR"}, fields=["StudyInstanceUID"], get_remaining=True
+            study, *sides = self._facts(exam, record, memory)
+            exams |= each_side(
+                stem_of(exam.name) if stems[stem_of(exam.name)] == 1 else exam.name, record, study, sides
             )
-            for row in map(Dataset.from_json, found):
-                series[row.StudyInstanceUID][row.SeriesInstanceUID] = str(row.get("NumberOfSeriesRelatedInstances"))
-        self.series = dict(series)
-        return sorted(series)
+        return exams
 
-    def id_of(self, name: str) -> str | None:
-        """A series' UID, which viewers send, stands for its study."""
-        return next((study for study, series in self.series.items() if name == study or name in series), None)
+    @staticmethod
+    def _facts(exam: Found, record: Record, memory: Memory) -> list[str]:
+        """Its study's hash, then its sides."""
 
-    def record(self, id: str) -> Record:
-        folder = self.downloads / digest(self.name, id, self.series[id])  # a study that has grown is fetched again
-        if not folder.exists():
-            self.downloads.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.downloads) as scratch, self._reaching():
-                (study := Path(scratch, "study")).mkdir()
-                for number, series in enumerate(self.series[id]):
-                    for index, instance in enumerate(self.client.iter_series(id, series)):
-                        instance.save_as(study / f"{number}-{index}.dcm")
-                with suppress(OSError):  # another process was first
-                    study.rename(folder)
-        return Record(id, folder)
+        def learn() -> list[str]:
+            identity = exam.study if record.study_uid else [file_sha256(file) for file in files]
+            return [digest(identity), *sides_in(record)]
+
+        try:
+            files = record.files or files_in(record.image)
+            if record.image.suffix == ".nhdr":  # its voxels are in a file beside it
+                files = sorted(
+                    path for path in record.image.parent.iterdir() if path.stem.startswith(record.image.stem)
+                )
+            state = [(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
+            return memory.recall(digest(state), learn) if files else [digest(exam.name)]
+        except (OSError, UserError):  # it cannot be read, so it has no content to go by
+            return [digest(exam.study if record.study_uid else exam.name)]
+
+    def fetch(self, exam: Exam, memory: Memory) -> None:
+        """It is here already."""
+
+    def study_of_series(self, name: str) -> str | None:
+        return None
 
     def add(self, id: str, file: Path) -> None:
-        raise UserError("send new studies to the DICOMweb server itself.")
+        target = self.folder / f"{id}{suffix_of(file.name)}"
+        if not suffix_of(file.name) or Path(id).name != id or id.startswith(".") or len(target.name.encode()) > 255:
+            raise UserError(f"an upload needs a short, plain name and one of the suffixes {', '.join(SUFFIXES)}.")
+        if target.exists():
+            raise UserError(f"{target.name} is already here. Choose another name.")
+        shutil.copyfile(file, target)

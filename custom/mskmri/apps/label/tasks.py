@@ -1,4 +1,4 @@
-"""The app's tasks: classify, draw a heatmap, train, score uncertainty, and choose the next exam."""
+"""The app's tasks: classify, draw a heatmap, score uncertainty, and choose the next exam."""
 
 from __future__ import annotations
 
@@ -6,27 +6,24 @@ import random
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import timm
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 from monailabel.interfaces.tasks.scoring import ScoringMethod
 from monailabel.interfaces.tasks.strategy import Strategy
-from monailabel.interfaces.tasks.train import TrainTask
 from scipy.stats import entropy
 
 from mskmri.apps.label.datastore import ExamDatastore
 from mskmri.apps.serving import Served
-from mskmri.config.workflows import run_workflow
 from mskmri.datasets.records import Record
-from mskmri.errors import UserError
-from mskmri.files import write_json
-from mskmri.inference.explain.grid import write_nifti
+from mskmri.errors import Cause, UserError
 from mskmri.inference.predict import Prediction
 from mskmri.inference.runtime import open_path
+from mskmri.io.geometry import SIDES
 from mskmri.model.trained import Model
+from mskmri.reports.grid import write_nifti
 
 _SCORING_SECONDS = 10  # that a request for the next exam may spend on exams with no score yet
 _RESERVED_SECONDS = 600  # for which an exam that was handed out goes to the back of the queue
@@ -35,7 +32,8 @@ _RESERVED_SECONDS = 600  # for which an exam that was handed out goes to the bac
 class LiveBundle:
     """Serves whichever model the bundle holds now. Training replaces it all at once, or not at all."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, accept: Sequence[str]) -> None:
+        self.accept = accept
         model, self._file = open_path(path)
         if model.bundle is None:
             raise UserError(
@@ -53,16 +51,20 @@ class LiveBundle:
         with self._lock:
             if (stamp := self._written()) != self._stamp:
                 model = Model.in_bundle(self.folder)
-                if model.description != self._model.description:
+                if (model.version, model.finding) != (self._model.version, self._model.finding):
                     self._model, self._served, self._file = model, None, None  # an export is of the earlier weights
                 self._stamp = stamp
             return self._model
 
-    def predict(self, record: Record, explain: bool = False) -> tuple[Prediction, Model]:
+    @property
+    def can_score(self) -> bool:
+        return self.model.is_trained and (self.model.finding.is_proven or Cause.UNPROVEN in self.accept)
+
+    def predict(self, record: Record, explain: bool = False) -> tuple[list[Prediction], Model]:
         with self._lock:
             if not (model := self.model).is_trained:
                 raise UserError(f"{self.name} has no trained weights yet. Label some exams, then train it.")
-            self._served = self._served or Served(model, self._file)
+            self._served = self._served or Served(model, self._file, self.accept)
             return self._served(record, explain), model
 
 
@@ -82,17 +84,19 @@ class Classify(InferTask):
     def __call__(self, request: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
         record = request["record"]
         record.series = str(request.get("series") or record.series or "") or None
-        prediction, model = self.bundle.predict(record, self.explains)
-        if prediction.probabilities is None or prediction.predicted is None:
-            raise UserError(f"{record.exam}: {prediction.message}")
-        scores = zip(model.classes, prediction.probabilities.tolist(), strict=True)
-        answer = {
-            "prediction": [{"idx": i, "label": name, "score": score} for i, (name, score) in enumerate(scores)],
-            "predicted": model.classes[prediction.predicted],
-            "series": prediction.series,
-            "message": prediction.message,
-            "version": model.version,
-        }
+        if request.get("side") not in (None, *SIDES):
+            raise UserError("the side is left or right.")
+        record.side = request.get("side") or record.side
+        predictions, model = self.bundle.predict(record, self.explains)
+        if all(prediction.probabilities is None for prediction in predictions):
+            raise UserError(" ".join(f"{prediction.record.exam}: {prediction.message}" for prediction in predictions))
+        if len(predictions) > 1:
+            if self.explains:
+                raise UserError(
+                    f'{record.exam} is a study of both sides. Add a side to the params, as in {{"side": "left"}}.'
+                )
+            return None, {"sides": {prediction.record.side: _answer(prediction, model) for prediction in predictions}}
+        prediction, answer = predictions[0], _answer(predictions[0], model)
         if prediction.explanation is None:
             return None, answer
         with tempfile.NamedTemporaryFile(
@@ -100,6 +104,16 @@ class Classify(InferTask):
         ) as file:  # the server deletes it once it is sent
             write_nifti(Path(file.name), prediction.explanation, levels=len(self.labels) + 1)
         return file.name, answer | {"label_names": self.labels, "relevance": prediction.explanation.relevance.tolist()}
+
+
+def _answer(prediction: Prediction, model: Model) -> dict[str, Any]:
+    answer = {"finding": model.finding.name, "series": prediction.series, "message": prediction.message}
+    answer |= {"version": model.version, **prediction.identity._asdict()}
+    if prediction.probabilities is None or prediction.predicted is None:
+        return answer
+    scores = zip(model.classes, prediction.probabilities.tolist(), strict=True)
+    rows = [{"idx": i, "label": name, "score": score} for i, (name, score) in enumerate(scores)]
+    return {"prediction": rows, "predicted": model.classes[prediction.predicted], **answer}
 
 
 class Heatmap(Classify):
@@ -113,71 +127,6 @@ class Heatmap(Classify):
         self.description = "The evidence for the predicted class, in three bands. It does not outline a lesion."
 
 
-def _flag(value: Any) -> bool:
-    return str(value).lower() in ("true", "1", "yes")
-
-
-def _backbone(value: Any) -> str:
-    if not timm.is_model(name := str(value)) or not name.replace(".", "_").replace("-", "_").isidentifier():
-        raise ValueError("it is not a timm name")
-    return name
-
-
-class Train(TrainTask):
-    # A request's values reach a MONAI config, where a string can be code, so each is parsed first.
-    _SETTINGS: tuple[tuple[str, str, Callable[[Any], Any]], ...] = (
-        *((name, "epochs", int) for name in ("epochs", "max_epochs")),
-        *((name, "batch_size", int) for name in ("batch_size", "train_batch_size")),
-        *((name, name, int) for name in ("image_size", "seed")),
-        *((name, "learning_rate", float) for name in ("learning_rate", "lr")),
-        ("val_split", "val_split", float),
-        ("freeze_backbone", "freeze_backbone", _flag),
-        ("backbone", "backbone", _backbone),
-    )
-
-    def __init__(self, bundle: LiveBundle, overrides: Mapping[str, Any]) -> None:
-        super().__init__("Trains on the labelled exams, keeping each patient on one side of the split.")
-        self.bundle, self.overrides = bundle, overrides
-
-    def config(self) -> dict[str, Any]:
-        return {
-            "max_epochs": self.overrides.get("epochs", self.bundle.model.settings["epochs"]),
-            "val_split": 0.2,
-            "pretrained": True,
-        }
-
-    def stats(self) -> dict[str, Any]:
-        if not (model := self.bundle.model).is_trained:
-            return {}
-        training = model.description["training"]
-        return {
-            "best_metric": model.description["validation"]["auc"],
-            "version": model.version,
-            "exams": training["exams"],
-        }
-
-    def __call__(self, request: dict[str, Any], datastore: ExamDatastore) -> dict[str, Any]:
-        model, settings = self.bundle.model, dict(self.overrides)
-        for name, key, parse in self._SETTINGS:
-            try:
-                settings |= {key: parse(request[name])} if name in request else {}
-            except (TypeError, ValueError) as error:
-                raise UserError(f"{name} cannot be {request[name]!r}: {error}.") from None
-        if not 0 < (share := settings.pop("val_split", 0.2)) < 1:
-            raise UserError(f"val_split is the share of exams for validation, between 0 and 1, not {share}.")
-        settings["split_shares"] = {"train": 1 - share, "val": share, "test": 0}
-        can_continue = model.is_trained and "members" not in model.description["training"]
-        if can_continue and _flag(request.get("pretrained", True)):
-            settings["start_from"] = self.bundle.folder
-        if not (rows := [row for row in datastore.datalist() if row["label"] in model.classes]):
-            raise UserError(f"no exam is labelled {' or '.join(model.classes)} yet.")
-        write_json(table := datastore.folder / f"{self.bundle.name}.json", rows)
-        with tempfile.TemporaryDirectory() as scratch:
-            write_json(recipe := Path(scratch, "recipe.json"), model.recipe)
-            run_workflow(self.bundle.folder, "train", [recipe], labels=table, classes=tuple(model.classes), **settings)
-        return self.stats()
-
-
 class Uncertainty(ScoringMethod):
     def __init__(self, bundles: Mapping[str, LiveBundle]) -> None:
         super().__init__("The entropy of each unlabelled exam's probabilities, from 0 (sure) to 1.")
@@ -188,7 +137,7 @@ class Uncertainty(ScoringMethod):
 
     def scores(self, datastore: ExamDatastore, seconds: float = float("inf")) -> dict[str, float]:
         """Stored with each exam, and computed again after training. Of two models, the less sure one counts."""
-        trained = [bundle for bundle in self.bundles.values() if bundle.model.is_trained]
+        trained = [bundle for bundle in self.bundles.values() if bundle.can_score]
         versions, deadline = [bundle.model.version for bundle in trained], time.monotonic() + seconds
         scores = {}
         for id in datastore.get_unlabeled_images() if trained else ():
@@ -196,7 +145,7 @@ class Uncertainty(ScoringMethod):
             if info.get("uncertainty_of") != versions:
                 if time.monotonic() > deadline:
                     continue
-                results = [bundle.predict(datastore.record(id))[0].probabilities for bundle in trained]
+                results = [p.probabilities for bundle in trained for p in bundle.predict(datastore.record(id))[0]]
                 values = [float(entropy(p, base=len(p))) for p in results if p is not None]
                 info = {"uncertainty": max(values, default=None), "uncertainty_of": versions}
                 datastore.update_image_info(id, info)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
@@ -43,15 +44,15 @@ class Explainer:
     def _network(self) -> ExamClassifier:
         return (self.network or self.model.network()).requires_grad_(False)
 
-    def __call__(self, exam: PreparedExam, target: int | None = None) -> tuple[torch.Tensor, Explanation]:
-        """The calibrated logits, and the explanation of `target`, by default the predicted class."""
+    def __call__(self, exam: PreparedExam, target: int | None = None) -> tuple[Any, Explanation]:
+        """What the network's `assess` gives, and the explanation of `target`, by default the predicted class."""
         network, count = self._network, exam.facts.slices
         slices = exam.image.transpose(0, 1).to(network.calibration.scale.device)
         with ExitStack() as hooks, torch.enable_grad():
             members = [member.first_plane() for member in getattr(network, "members", [network])]
             readers = [reader(member, self.method, hooks) for member in members]
             weighted = [inputs_of(member.attention, hooks) if member.attention else [] for member in members]
-            raw = network.logits(slices, torch.tensor([exam.facts.lengths]))
+            raw, unfamiliarity = network.uncalibrated(slices, torch.tensor([exam.facts.lengths]))
             logits = network.calibration(raw.detach())
             if target is None:
                 target = int(self.model.decision(logits[0].softmax(dim=0).cpu().numpy()))
@@ -66,4 +67,4 @@ class Explainer:
         curves = [member.attention.weights(maps[0]) for member, maps in zip(members, weighted, strict=True) if maps]
         curve = torch.stack([w / w.sum() for w in curves]).mean(dim=0).cpu().numpy() if curves else None
         total /= total.max().clamp(min=1e-30)
-        return logits, Explanation(exam, METHODS[self.method], target, total.numpy(), curve)
+        return (logits, unfamiliarity), Explanation(exam, METHODS[self.method], target, total.numpy(), curve)

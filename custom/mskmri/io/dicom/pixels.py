@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pydicom
-from pydicom.uid import ImplicitVRLittleEndian
+from pydicom import Dataset, uid
+from pydicom.encaps import generate_frames
 
 from mskmri.errors import UserError
-from mskmri.io.dicom.headers import SAME_POSITION_MM, Frame, Stack, frame_normal
+from mskmri.io.dicom.files import read_whole
+from mskmri.io.dicom.headers import Frame, Stack
 from mskmri.io.volume import ExamInfo, Volume, check_size, grey
 
 ORIENTATION_TOLERANCE = 5e-3
 SPACING_TOLERANCE = 0.1  # of the distance between slices
+_JPEG_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 
 
 def _check_geometry(stack: Stack) -> None:
-    frames, first = stack.ordered, stack.first
+    frames, first = stack.frames, stack.first
     spacing = first.vector("PixelSpacing", 2)
+    if "MOSAIC" in first.image_type:
+        raise UserError("the slices are tiled in one picture, a mosaic, which dcm2niix can take apart")
     if spacing is None or spacing.min() <= 0:
         raise UserError(f"{first.name} has no pixel spacing")
     for frame in frames:
@@ -28,21 +34,15 @@ def _check_geometry(stack: Stack) -> None:
         if not np.allclose(frame.orientation, first.orientation, atol=ORIENTATION_TOLERANCE):  # type: ignore[arg-type]
             raise UserError(f"{frame.name} is not parallel to {first.name}")
         own = frame.vector("PixelSpacing", 2)
-        if (
-            (frame.header.Columns, frame.header.Rows) != stack.shape[:2]
-            or own is None
-            or abs(own - spacing).max() > 1e-3
-        ):
+        same_size = (frame.header.Columns, frame.header.Rows) == stack.shape[:2]
+        if not same_size or own is None or abs(own - spacing).max() > 1e-3:
             raise UserError(f"{frame.name} differs from {first.name} in size or pixel spacing")
     if len(frames) == 1:
         return
     moves = np.diff(np.array([frame.position for frame in frames]), axis=0)
-    steps = moves @ frame_normal(first)
-    if steps.min() < SAME_POSITION_MM:
-        at = int(steps.argmin())
-        raise UserError(f"{frames[at].name} and {frames[at + 1].name} lie at one position, as in a 4D series")
+    steps = moves @ first.normal
     deviation = np.linalg.norm(moves - moves[steps.argmin()], axis=1)
-    if deviation.max() > max(SPACING_TOLERANCE * steps.min(), 0.1):
+    if deviation.max() > max(SPACING_TOLERANCE * abs(steps.min()), 0.25):  # positions may be rounded to 0.1 mm
         at = int(deviation.argmax())
         raise UserError(
             f"a slice is missing or displaced: the gap between {frames[at].name} and {frames[at + 1].name} is "
@@ -50,46 +50,111 @@ def _check_geometry(stack: Stack) -> None:
         )
 
 
-def _decode(path: Path) -> np.ndarray:
-    """Stored values as (frame, row, column), with bright meaning more signal."""
+def _encoded_size(stream: bytes) -> tuple[int, int] | None:
+    """The (rows, columns) in a JPEG, JPEG-LS or JPEG 2000 stream's own header, which is what its decoder allocates."""
+    if not stream.startswith(b"\xff\xd8"):
+        if (start := stream.find(b"\xff\x4f\xff\x51")) < 0:
+            return None
+        right, bottom, left, top = struct.unpack_from(">4I", stream, start + 8)
+        return bottom - top, right - left
+    at = 2
+    while stream[at + 1] not in _JPEG_FRAME_MARKERS:
+        at += 1 if stream[at + 1] == 0xFF else 2 + int.from_bytes(stream[at + 2 : at + 4])
+    rows, columns = struct.unpack_from(">2H", stream, at + 5)
+    return rows, columns
+
+
+def _check_pixel_data(dataset: Dataset, declared: int) -> None:
+    """pydicom would cut off what is too much, which shears the picture if the header's size is wrong."""
+    syntax, size = dataset.file_meta.TransferSyntaxUID, (dataset.Rows, dataset.Columns)
+    if not syntax.is_encapsulated:
+        fits = len(dataset.get("PixelData") or b"") < declared + max(2, min(size))
+    elif syntax == uid.RLELossless:
+        fits = True
+    else:
+        streams = generate_frames(dataset.PixelData, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
+        fits = all(_encoded_size(stream) in (size, None) for stream in streams)
+    if not fits:
+        raise UserError(f"its pixel data do not fit the {size[0]} rows and {size[1]} columns of its header")
+
+
+def _stored_values(path: Path, header: Dataset) -> tuple[np.ndarray, Dataset]:
+    values = header.Rows * header.Columns * int(header.get("NumberOfFrames") or 1)
+    declared = values * min(header.get("SamplesPerPixel") or 1, 4) * min(header.get("BitsAllocated") or 16, 64) // 8
+    syntax = uid.UID(header.file_meta.get("TransferSyntaxUID") or "")
     try:
-        dataset = pydicom.dcmread(path, force=True)
-        if "TransferSyntaxUID" not in dataset.file_meta:
-            dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian  # the default of a file with no preamble
-        pixels = pydicom.pixels.pixel_array(dataset)
+        dataset = read_whole(path, declared)
+        _check_pixel_data(dataset, declared)
+        return pydicom.pixels.pixel_array(dataset), dataset
+    except UserError as error:
+        raise UserError(f"{path.name} cannot be used: {error}") from None
     except Exception as error:  # each codec has its own kinds
-        raise UserError(
-            f"{path.name} is truncated or cannot be decoded ({' '.join(str(error).split())[:160]})"
-        ) from None
+        is_lossy_jpeg = syntax.name.startswith("JPEG Full") or syntax == uid.JPEGExtended12Bit
+        if is_lossy_jpeg and header.get("BitsStored", 8) > 8:
+            raise UserError(
+                f"{path.name} is compressed as lossy 12-bit JPEG, for which no decoder is installed. Unpack it with "
+                "DCMTK's dcmdjpeg, or run `pip install pylibjpeg-libjpeg` (GPL), or else use no lossy compression"
+            ) from None
+        reason = " ".join(str(error).split())[:160]
+        raise UserError(f"{path.name} is truncated or cannot be decoded ({reason})") from None
+
+
+def _decode(path: Path, header: Dataset) -> tuple[np.ndarray, np.ndarray | None]:
+    """Stored values as (frame, row, column), with bright meaning more signal, and where they are only padding."""
+    pixels, dataset = _stored_values(path, header)
+    shape, padding = (-1, dataset.Rows, dataset.Columns), None
     if dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
-        pixels = grey(pydicom.pixels.apply_color_lut(pixels, dataset))
-    elif dataset.get("SamplesPerPixel", 1) > 1:
-        pixels = grey(pixels)
-    elif dataset.get("PhotometricInterpretation") == "MONOCHROME1":
+        return grey(pydicom.pixels.apply_color_lut(pixels, dataset)).reshape(shape), None
+    if dataset.get("SamplesPerPixel", 1) > 1:
+        return grey(pixels).reshape(shape), None
+    bounds = [dataset.get(key) for key in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
+    if bounds := [bound for bound in bounds if isinstance(bound, int)]:
+        stored = np.array(bounds).astype(pixels.dtype)  # a signed value may have been written as unsigned
+        padding = ((pixels >= stored.min()) & (pixels <= stored.max())).reshape(shape)
+    if dataset.get("PhotometricInterpretation") == "MONOCHROME1":
         pixels = (-1 if dataset.PixelRepresentation else 2**dataset.BitsStored - 1) - pixels.astype(np.int64)
-    return pixels.reshape(-1, dataset.Rows, dataset.Columns)
+    return pixels.reshape(shape), padding
+
+
+def _rescaled(frames: list[Frame]) -> np.ndarray:
+    """(slice, row, column) in float32. Padding becomes background."""
+    by_file: dict[Path, list[int]] = defaultdict(list)
+    for place, frame in enumerate(frames):
+        by_file[frame.path].append(place)
+    slices: dict[int, np.ndarray] = {}
+    is_padded = False
+    for path, places in by_file.items():
+        pixels, padding = _decode(path, frames[places[0]].header)
+        for place in places:
+            frame = frames[place]
+            slope, intercept = frame.number("RescaleSlope") or 1, frame.number("RescaleIntercept") or 0
+            values = pixels[frame.index or 0]
+            if (slope, intercept) != (1, 0):
+                values = (values * float(slope) + intercept).astype(np.float32)
+            if padding is not None:
+                values, is_padded = np.where(padding[frame.index or 0], np.float32("inf"), values), True
+            slices[place] = values
+    voxels = np.stack([slices[place] for place in range(len(frames))], dtype=np.float32, casting="unsafe")
+    if is_padded:
+        voxels[voxels == np.inf] = min(0, voxels.min())
+    return voxels
 
 
 def read_stack(stack: Stack) -> Volume:
     """Decode a stack into (column, row, slice), after checking that it is whole and evenly spaced."""
-    check_size(stack.shape)
-    by_file: dict[Path, list[tuple[int, Frame]]] = defaultdict(list)
-    for place, frame in enumerate(stack.ordered):
-        check_size((*stack.shape[:2], int(frame.get("NumberOfFrames") or 1)))
-        by_file[frame.path].append((place, frame))
+    check_size((*stack.shape[:2], len(stack.frames)))
+    for frame in (*stack.frames, *(frame for _, frame in stack.repeats)):
+        check_size((frame.header.Columns, frame.header.Rows, int(frame.get("NumberOfFrames") or 1)))
     try:
         if stack.faults:
             raise UserError("; ".join(stack.faults[:5]))
         _check_geometry(stack)
-        voxels = np.empty(stack.shape[::-1], dtype=np.float32)
-        for path, frames in by_file.items():
-            pixels = _decode(path)
-            for place, frame in frames:
-                slope, intercept = frame.number("RescaleSlope") or 1, frame.number("RescaleIntercept") or 0
-                stored = pixels[frame.index or 0]
-                voxels[place] = stored if (slope, intercept) == (1, 0) else stored * float(slope) + intercept
+        voxels = _rescaled(stack.frames)
+        for place, frame in stack.repeats:  # an archive may hold each slice twice, under two UIDs
+            if not np.array_equal(_rescaled([frame]), _rescaled([stack.frames[place]])):
+                raise UserError(f"{stack.frames[place].name} and {frame.name} lie at one position, as in a 4D series")
     except UserError as error:
         raise UserError(f"in series {stack.label}, {error}. Export the series again") from None
-    patient = str(stack.first.get("PatientID") or "").strip() or None
-    sources = [(frame.path, frame.index) for frame in stack.ordered]
-    return Volume(voxels.T, stack.affine, ExamInfo(series=stack.label, patient=patient, sources=sources))
+    sources = [(frame.path, frame.index) for frame in stack.frames]
+    info = ExamInfo(series=stack.label, patient=stack.first.text("PatientID") or None, sources=sources)
+    return Volume(voxels.T, stack.affine, info)

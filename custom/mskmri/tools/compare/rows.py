@@ -22,6 +22,12 @@ class Row:
     overlays: list[Path] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     published: dict[str, float] = field(default_factory=dict)
+    is_papers: bool = False  # it comes from one of the papers' sets
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The papers' rows decide as the papers do."""
+        return {"operating_point": "accuracy"} if self.is_papers else {}
 
     @property
     def folder(self) -> str:
@@ -42,6 +48,7 @@ def parse_rows(words: Sequence[str], bundle: Path) -> list[Row]:
             raise UserError(f"the set {word} is for the bundle {SETS[word]['bundle']}.")
         for entry in SETS[word]["rows"] if word in SETS else [{"name": word, "row": word}]:
             row = Row(entry["name"], entry["row"], published=published.get(entry["row"], {}))
+            row.is_papers = word in SETS and bool(SETS[word]["bundle"])
             for part in row.spec.split("+"):
                 key, equals, value = part.partition("=")
                 if equals:

@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -23,18 +24,26 @@ from mskmri.console import log
 from mskmri.datasets.cache import Entry
 from mskmri.datasets.cohort import Cohort, fit_for_training
 from mskmri.datasets.splits import stratified_split
-from mskmri.errors import UserError, bullets, user_error_behind
-from mskmri.files import digest, output_folder, read_csv, read_json, write_json
+from mskmri.errors import Cause, UserError, bullets, user_error_behind
+from mskmri.files import digest, read_csv, read_json, write_json
 from mskmri.io.geometry import PLANES
 from mskmri.model.trained import Model
+from mskmri.outputs import OutputFolder
 from mskmri.reports.metrics import Outcomes
 from mskmri.tools.compare.ensemble import save_ensemble
 from mskmri.tools.compare.rows import Row
-from mskmri.tools.compare.table import Result, write_tables
+from mskmri.tools.compare.table import FILES, Result, write_tables
 from mskmri.tools.export.graphs import sample_inputs
 
 Split = dict[str, list[Entry]]  # "train", "val" and "test"
-_READING = ("labels", "label_map", "columns", "series", "split_shares")  # they are spent once the splits are fixed
+_READING = (
+    "labels",
+    "label_map",
+    "columns",
+    "findings",
+    "series",
+    "split_shares",
+)  # they are spent once the splits are fixed
 _VALIDATION_SHARE = 0.15  # of each fold's training patients, for its best epoch, calibration and threshold
 
 
@@ -58,13 +67,16 @@ def compare(
             f"all rows have the same exams, labels and splits, so give --{shared[0]} once, outside the rows."
         )
     first = {key: value for key, value in rows[0].settings.items() if key != "series"}
-    output_folder(output_dir)
+    output = OutputFolder(output_dir)
+    output.require_free(*FILES)
     parser = open_workflow(bundle, "train", rows[0].overlays, dataset_dir=dataset_dir, **(overrides | first)).parser
     parser.get_parsed_content("listing").checked()
     cohort = fit_for_training(parser.get_parsed_content("audit"))
     splits = _folds(cohort, folds, parser.get_parsed_content("seed")) if folds else [_given(cohort, split)]
     settings = {key: value for key, value in overrides.items() if key not in _READING} | {
-        "classes": tuple(cohort.classes)
+        "classes": tuple(cohort.classes),
+        "finding": parser.get_parsed_content("finding"),
+        "accept": (*(parser.get_parsed_content("accept") or ()), Cause.UNPROVEN.value),
     }
     patients = dict(zip(map(id, cohort.entries), cohort.groups(), strict=True))
     scored = [entry for part in splits for entry in part["test"]]
@@ -81,9 +93,12 @@ def compare(
         ]
         try:
             for folder, part in zip(folders, splits, strict=True):
+                output.claim(folder.relative_to(output_dir).as_posix())
                 log.info(f"\n{row.name}{f', {folder.name}' if folds else ''}")
                 with _epochs_only():
-                    result.runs.append(_run(bundle, row, folder, part, cohort.classes, settings | row.settings))
+                    result.runs.append(
+                        _run(bundle, row, folder, part, cohort.classes, row.defaults | settings | row.settings)
+                    )
             table = [line for folder in folders for line in read_csv(folder / "eval/predictions.csv")]
             result.outcomes = Outcomes(
                 cohort.classes,
@@ -98,7 +113,7 @@ def compare(
             result.error = str(user_error_behind(error) or f"{type(error).__name__}: {error}")
             log.info(f"{row.name} failed: {shorten(result.error, 200)}")
         results.append(result)
-        text = write_tables(output_dir, results, scheme)
+        text = write_tables(output, results, scheme)
         gc.collect()
     log.info(f"\n{text}\nTable and ROC curves: {output_dir / 'comparison.html'}")
     if failed := [f"{result.row.name}: {result.error}" for result in results if result.error]:
@@ -154,17 +169,10 @@ def _folds(cohort: Cohort, count: int, seed: int) -> list[Split]:
 
 def _datalist(split: Split, classes: Sequence[str], plane: str, series: str | None) -> dict[str, list[dict[str, Any]]]:
     def item(entry: Entry) -> dict[str, Any]:
-        record, image = entry.record, entry.record.image.absolute()
-        if record.files:
-            raise UserError(f"{record.exam} shares a folder with other studies. Give each study a folder of its own.")
-        if image.parent.name in PLANES:  # a row may read another of MRNet's planes than the first row does
-            image = image.parent.with_name(plane) / image.name
-        return {
-            "image": str(image),
-            "label": classes[record.label or 0],
-            "patient_id": record.patient,
-            "series": series or record.series,
-        }
+        record = replace(entry.record, series=series or entry.record.series)
+        if record.image.parent.name in PLANES:  # a row may read another of MRNet's planes than the first row does
+            record.image = record.image.parent.with_name(plane) / record.image.name
+        return record.as_row(classes)
 
     return {name: [item(entry) for entry in entries] for name, entries in split.items()}
 
@@ -192,8 +200,9 @@ def _run(
         for checkpoint in folder.glob("runs/*/*.pt"):  # a table's worth of them would fill the disk
             checkpoint.unlink()
     if state.get("scored") != scored_key:
+        # Every row scores every exam, so that the differences stay paired.
         write_json(table := folder / "scored.json", {"test": datalist["test"]})
-        options: dict[str, Any] = {"report": False, "allow_overlap": True} | {
+        options: dict[str, Any] = {"report": False, "allow_overlap": True, "accept": "all"} | {
             key: settings[key] for key in ("device",) if key in settings
         }
         run_workflow(folder, "evaluate", labels=table, output_dir=folder / "eval", **options)
@@ -212,7 +221,7 @@ def count_flops(network: torch.nn.Module, *inputs: torch.Tensor) -> int:
 
 def _cost(folder: Path, exams: Sequence[Entry]) -> dict[str, float]:
     model = Model.in_bundle(folder)
-    network, history = model.network(), model.description["training"]["history"]
+    network, history = model.network(), model.description.training.history
     return {
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
         "flops": count_flops(network, *sample_inputs(model, int(np.median([entry.facts.slices for entry in exams])))),

@@ -6,18 +6,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
 import numpy as np
 
 from mskmri.files import write_csv
+from mskmri.outputs import OutputFolder
 from mskmri.reports import pages
 from mskmri.reports.figures import draw_roc
 from mskmri.reports.metrics import Outcomes, paired_test, summarise, with_interval
 from mskmri.tools.compare.rows import Row
 
+FILES = ("comparison.csv", "comparison.md", "comparison.html", "roc.png", "roc.pdf")
 _BINARY = {
     "auc": "AUC",
     "accuracy": "Accuracy",
@@ -90,14 +91,15 @@ def _cells(result: Result, line: dict[str, Any], metrics: Sequence[str]) -> list
     return rows
 
 
-def write_tables(folder: Path, results: Sequence[Result], scheme: str) -> str:
+def write_tables(folder: OutputFolder, results: Sequence[Result], scheme: str) -> str:
     """Returns the Markdown. The first row that has not failed is the reference."""
     done = [(result, result.outcomes) for result in results if result.outcomes is not None]
     reference = done[0][0] if done else results[0]
     metrics = _GRADED if done and len(done[0][1].classes) > 2 else _BINARY
     lines = [_numbers(result, reference, list(metrics)) for result in results]
     columns = [*dict.fromkeys(key for line in lines for key in line if key != "message"), "message"]
-    write_csv(folder / "comparison.csv", columns, lines)
+    with folder.writing("comparison.csv") as path:
+        write_csv(path, columns, lines)
 
     header = ["System", *metrics.values(), "AUC difference", "p", "Parameters", "GFLOPs per exam", "Seconds per epoch"]
     rows = [cells for result, line in zip(results, lines, strict=True) for cells in _cells(result, line, list(metrics))]
@@ -112,20 +114,17 @@ def write_tables(folder: Path, results: Sequence[Result], scheme: str) -> str:
         if len(done[0][1].classes) > 2:
             notes.append(f"The curves are of any class against {done[0][1].classes[0]}.")
         if 0 < (done[0][1].labels > 0).mean() < 1:
-            draw_roc(
-                folder / "roc.png", {r.row.name: (o.labels > 0, 1 - o.probabilities[:, 0]) for r, o in done}, size=5
-            )
-            figure = pages.data_uri((folder / "roc.png").read_bytes())
+            draw_roc(folder, "roc", {r.row.name: (o.labels > 0, 1 - o.probabilities[:, 0]) for r, o in done}, size=5)
+            figure = pages.data_uri((folder.path / "roc.png").read_bytes())
     if any(result.published for result in results):
         notes.append("Rows marked (published) are the paper's figures, on its own split, and were not measured here.")
-    pages.write_page(
-        folder / "comparison.html", "comparison.html", header=header, rows=rows, notes=notes, figure=figure
-    )
+    pages.write_page(folder, "comparison.html", "comparison.html", header=header, rows=rows, notes=notes, figure=figure)
 
     def escaped(text: str) -> str:
         return re.sub(r"([|<>\[\]*`\\])", r"\\\1", text)
 
     table = ["| " + " | ".join(map(escaped, cells)) + " |" for cells in (header, ["---"] * len(header), *rows)]
     text = "\n".join([*table, "", *map(escaped, notes), ""])
-    (folder / "comparison.md").write_text(text, encoding="utf-8")
+    with folder.writing("comparison.md") as path:
+        path.write_text(text, encoding="utf-8")
     return text

@@ -25,7 +25,7 @@ _OPSET = 18
 
 def sample_inputs(model: Model, slices: int) -> tuple[torch.Tensor, ...]:
     """A smooth random exam, with one more slice in each further plane."""
-    loader, size = model.description["preprocessing"]["transforms"][0], model.settings["image_size"]
+    loader, size = model.description.loader, model.settings["image_size"]
     lengths = [slices + i for i in range(len(loader.get("planes", [model.plane])))]
     coarse = torch.rand(1, sum(lengths), 12, 12, generator=torch.Generator().manual_seed(slices))
     image = F.interpolate(coarse, size, mode="bilinear")[None]
@@ -43,27 +43,41 @@ def write_torchscript(path: Path, network: torch.nn.Module, embedded: Mapping[st
                 target.writestr(f"{path.stem}/{name.partition('/')[2]}", source.read(name))
 
 
+class _Assessing(torch.nn.Module):
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.network.assess(*inputs)
+
+
 def write_onnx(path: Path, network: torch.nn.Module, model: Model) -> None:
     inputs = sample_inputs(model, 2)
     names = ["image", "lengths"][: len(inputs)]
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
-            network,
+            _Assessing(network).eval(),
             inputs,
             path,
             input_names=names,
-            output_names=["logits"],
+            output_names=["logits", "unfamiliarity"],
             dynamic_axes={"image": {2: "slices"}},
             opset_version=_OPSET,
             dynamo=False,  # a few seconds, where the newer exporter takes a minute for a ViT
         )
-    describe_onnx(path, model.description)
+    describe_onnx(path, model.description.to_json())
 
 
 def describe_onnx(path: Path, description: Mapping[str, Any]) -> None:
     graph = onnx.load(path)
     onnx.helper.set_model_props(graph, {DESCRIPTION: json.dumps(description)})
     onnx.save(graph, path)
+
+
+def _outputs(network: Any, samples: list[tuple[torch.Tensor, ...]]) -> tuple[torch.Tensor, torch.Tensor]:
+    logits, distances = zip(*(network.assess(*inputs) for inputs in samples), strict=True)
+    return torch.cat(logits).softmax(dim=1), torch.cat(distances)
 
 
 @torch.no_grad()
@@ -74,12 +88,11 @@ def verify(model: Model, paths: list[Path]) -> dict[str, float]:
         UserError: one is beyond `TOLERANCE`.
     """
     network, samples = model.network(), [sample_inputs(model, count) for count in SLICE_COUNTS]
-    expected = torch.cat([network(*inputs).softmax(dim=1) for inputs in samples])
+    expected, distances = _outputs(network, samples)
     differences = {}
     for path in paths:
-        exported = runnable(model, path)
-        found = torch.cat([exported(*inputs).softmax(dim=1) for inputs in samples])
+        found, own_distances = _outputs(runnable(model, path), samples)
         differences[path.name] = difference = float((found - expected).abs().max())
-        if not difference <= TOLERANCE:
+        if not difference <= TOLERANCE or not torch.allclose(own_distances, distances, rtol=0.01, atol=0.01):
             raise UserError(f"{path.name} differs from the PyTorch model by {difference:.2g}, so nothing was exported.")
     return differences

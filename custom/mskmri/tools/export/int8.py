@@ -96,8 +96,9 @@ def quantise(source: Path, target: Path, model: Model, train: Sequence[Record], 
 @torch.no_grad()
 def measure(path: Path, model: Model, val: Sequence[Record]) -> dict[str, Any]:
     networks = runnable(model), runnable(model, path)
-    rows = [torch.cat([network(*exam.inputs) for network in networks]) for exam in _prepared(model, val, "Validating")]
-    exact, rounded = torch.stack(rows, dim=1)
+    rows = [[network.assess(*exam.inputs) for network in networks] for exam in _prepared(model, val, "Validating")]
+    exact, rounded = (torch.cat([row[i][0] for row in rows]) for i in (0, 1))
+    distances = torch.tensor([[unfamiliarity.max() for _, unfamiliarity in row] for row in rows])
     labels = torch.tensor([record.label for record in val])
     p, q = exact.softmax(dim=1).numpy(), rounded.softmax(dim=1).numpy()
     return {
@@ -106,4 +107,5 @@ def measure(path: Path, model: Model, val: Sequence[Record]) -> dict[str, Any]:
         "auc": auc_of(rounded, labels),
         "largest_change": float(np.abs(p - q).max()),
         "flipped_decisions": int((model.decision(p) != model.decision(q)).sum()),
+        "newly_unfamiliar": int(((distances[:, 0] <= 1) & (distances[:, 1] > 1)).sum()),
     }

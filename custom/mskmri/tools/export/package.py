@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 import tempfile
 import zipfile
@@ -13,21 +12,22 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from mskmri.config.workflows import BUNDLES
 from mskmri.console import command, log
 from mskmri.errors import UserError
-from mskmri.files import read_json, shipped, write_json
+from mskmri.files import file_sha256, read_json, write_json
 from mskmri.inference.runtime import DESCRIPTION, embedded_description, runnable
+from mskmri.model import store
+from mskmri.model.description import Description
 from mskmri.model.profile import MEASURES
-from mskmri.model.trained import PATH_SETTINGS, Model
+from mskmri.model.trained import Model
+from mskmri.outputs import OutputFolder
 from mskmri.reports.metrics import Outcomes, summarise
 from mskmri.tools import wheels
 from mskmri.tools.export import graphs
 
 INT8 = "model.int8.onnx"
 _WORKFLOWS = ("train.json", "evaluate.json", "inference.json")
-_PRIVATE = (*PATH_SETTINGS, "pretrained")
-_LOCAL_PATH = re.compile(r"""(?:^|(?<!\+ )["'])(?:/\w|~/|[A-Za-z]:\\)""")
+_OUTPUTS = {"evaluate.json": "eval", "inference.json": "predictions"}
 
 
 def export_bundle(
@@ -40,7 +40,9 @@ def export_bundle(
 ) -> None:
     """Write `models/model.ts`, `models/model.onnx` and `export/`. Nothing is written unless every check passes."""
     model = Model.in_bundle(bundle).require_trained()
-    model.description["recipe"] = {key: value for key, value in model.recipe.items() if _without_paths(value) == value}
+    folder, recipe = OutputFolder(bundle), model.description.recipe
+    model.description.recipe = {key: value for key, value in recipe.items() if wheels.without_paths(value) == value}
+    folder.require_free("models/model.ts", "models/model.onnx", "export/model_card.md")
     if int8:
         from mskmri.tools.export import int8 as quantisation
 
@@ -51,7 +53,7 @@ def export_bundle(
         train, val = quantisation.splits_of(model, dataset_dir, labels)
 
     with tempfile.TemporaryDirectory(prefix=".export-", dir=bundle) as scratch:
-        copy = Path(scratch, model.description["name"])
+        copy = Path(scratch, model.description.name)
         _copy_without_private_parts(model, bundle, copy)
         files = [copy / "models/model.ts", copy / "models/model.onnx"]
         network = runnable(model)
@@ -68,17 +70,26 @@ def export_bundle(
             quantisation.quantise(files[1], files[2], model, train, transformer=network.encoders()[0].has_tokens)
             cost = quantisation.measure(files[2], model, val)
             _accept(cost, max_auc_loss)
-            graphs.describe_onnx(files[2], model.description | {"int8": cost})
-        elif (earlier := bundle / "models" / INT8).exists() and (cost := _int8_cost(earlier, model)):
-            shutil.copyfile(earlier, copy / "models" / INT8)
+            graphs.describe_onnx(files[2], model.description.to_json() | {"int8": cost})
+        elif folder.matching(f"models/{INT8}") and (cost := _int8_cost(bundle / "models" / INT8, model)):
+            shutil.copyfile(bundle / "models" / INT8, copy / "models" / INT8)
 
         export = _package(model, copy, int8=cost, checks=differences)
-        if Model.in_bundle(bundle).identity != model.identity:
-            raise UserError(f"the model in {bundle} changed during the export. Run it again.")
-        (bundle / "export").mkdir(exist_ok=True)
-        shutil.rmtree(bundle / "export/deploy", ignore_errors=True)
-        written = [path.replace(bundle / path.parent.name / path.name) for path in (*files, *sorted(export.iterdir()))]
+        exported = sorted(path.name for path in export.iterdir())
+        new = {f"models/{path.name}": path for path in files}
+        new |= {path.relative_to(scratch).as_posix(): path for path in export.rglob("*") if path.is_file()}
+        with store.locked(bundle):
+            if Model.in_bundle(bundle).identity != model.identity:
+                raise UserError(f"the model in {bundle} changed during the export. Run it again.")
+            folder.require_free(*new)
+            folder.remove("export/*")
+            for name, path in new.items():
+                with folder.writing(name) as target:
+                    path.replace(target)
+    written = [*(bundle / "models" / path.name for path in files), *(bundle / "export" / name for name in exported)]
     log.info("\n  ".join(["Wrote:", *map(str, written)]))
+    if not model.finding.is_proven:
+        log.info("The model is unproven, so these files score nothing without --accept unproven.")
     log.info(f"Next:\n  {command('mskmri', 'deploy', '-m', bundle, '-i', 'DICOM', '-o', 'OUT')}")
     log.info(f"  {command('mskmri', 'label', bundle, '--studies', 'EXAMS')}")
 
@@ -90,6 +101,9 @@ def _package(model: Model, copy: Path, **measured: Any) -> Path:
     (copy / "docs/README.md").write_text(card, encoding="utf-8")
     _lay_out_deploy(export / "deploy", model, copy, wheel)
     (export / "model_card.md").write_text(card, encoding="utf-8")
+    inside = OutputFolder(copy)  # so that the unzipped bundle can be trained and exported again
+    for path in sorted(copy.glob("models/model.*")):
+        inside.record(f"models/{path.name}", file_sha256(path))
     with zipfile.ZipFile(export / f"{copy.name}.zip", "w", strict_timestamps=False) as archive:
         for path in sorted(copy.rglob("*")):
             archive.write(path, path.relative_to(copy.parent))
@@ -99,33 +113,24 @@ def _package(model: Model, copy: Path, **measured: Any) -> Path:
 def _copy_without_private_parts(model: Model, bundle: Path, copy: Path) -> None:
     """Named files only, so that no split, run or earlier model comes along. Paths go back to their defaults."""
     (copy / "docs").mkdir(parents=True)
-    write_json(copy / "models" / DESCRIPTION, model.description)
+    write_json(copy / "models" / DESCRIPTION, model.description.to_json())
     for name in _WORKFLOWS:
-        config, untouched = (
-            read_json(bundle / "configs" / name),
-            read_json(shipped("bundles") / BUNDLES["knee"] / "configs" / name),
-        )
-        config |= {key: untouched[key] for key in _PRIVATE if key in untouched and isinstance(config.get(key), str)}
-        write_json(copy / "configs" / name, _without_paths(config))
+        config = wheels.shareable(read_json(bundle / "configs" / name))
+        if name in _OUTPUTS and not config["output_dir"]:
+            config["output_dir"] = _OUTPUTS[name]
+        write_json(copy / "configs" / name, config)
     for name in ("configs/metadata.json", "configs/logging.conf", "LICENSE", "models/model.pt"):
         if (bundle / name).exists():
             shutil.copyfile(bundle / name, copy / name)
 
 
-def _without_paths(config: Any) -> Any:
-    if isinstance(config, dict):
-        return {key: _without_paths(value) for key, value in config.items()}
-    if isinstance(config, list):
-        return [_without_paths(item) for item in config]
-    return None if isinstance(config, str) and _LOCAL_PATH.search(config) else config
-
-
 def _write_graphs(files: list[Path], network: Any, model: Model, configs: Path) -> None:
-    literal = {"network_def": model.description["network"], "preprocessing": model.description["preprocessing"]}
+    literal = {"network_def": model.description.network, "preprocessing": model.description.preprocessing}
+    literal["inferer"] = {"_target_": "mskmri.Guard", **model.limits()}
     embedded = {name: read_json(configs / name) for name in (*_WORKFLOWS, "metadata.json")}
     embedded["inference.json"] |= literal  # a host that has only this file cannot look into models/
     try:
-        graphs.write_torchscript(files[0], network, embedded | {DESCRIPTION: model.description})
+        graphs.write_torchscript(files[0], network, embedded | {DESCRIPTION: model.description.to_json()})
         graphs.write_onnx(files[1], network, model)
     except (UserError, OSError):
         raise
@@ -138,8 +143,8 @@ def _write_graphs(files: list[Path], network: Any, model: Model, configs: Path) 
 
 def _int8_cost(path: Path, model: Model) -> dict[str, Any] | None:
     """What an earlier export measured, if that was of this model."""
-    description = embedded_description(path)
-    return description.get("int8") if Model(description).identity == model.identity else None
+    description = Description.from_json(embedded_description(path), path)
+    return description.int8 if description.identity == model.identity else None
 
 
 def _accept(cost: dict[str, Any], max_auc_loss: float) -> None:
@@ -150,6 +155,11 @@ def _accept(cost: dict[str, Any], max_auc_loss: float) -> None:
     if not cost["auc_float"] - cost["auc"] <= max_auc_loss + 1e-12:
         raise UserError(
             f"int8 is refused: {found}. That is more than --max_auc_loss {max_auc_loss:g}; export without --int8."
+        )
+    if cost["newly_unfamiliar"] > 0.02 * cost["exams"]:
+        raise UserError(
+            f"int8 is refused: it would find {cost['newly_unfamiliar']} of {cost['exams']} validation exams "
+            "unfamiliar that the exact model scores. Export without --int8."
         )
     log.info(f"{INT8}: {found}.")
 
@@ -165,7 +175,7 @@ def _render(template: str, **values: Any) -> str:
 
 
 def _card_facts(model: Model) -> dict[str, Any]:
-    labels, probabilities = (np.array(model.description["validation"][key]) for key in ("labels", "probabilities"))
+    probabilities, labels = model.finding.validation.arrays()
     outcomes = Outcomes(model.classes, labels, model.decision(probabilities), probabilities, np.arange(len(labels)))
     return {"validation": summarise(outcomes, count=0), "measures": MEASURES}
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from nibabel.orientations import apply_orientation, io_orientation
 
 from mskmri.errors import UserError
-from mskmri.files import replacing
 from mskmri.inference.predict import Explanation
+from mskmri.io.volume_files import nifti_image
 from mskmri.reports.pages import to_bytes
 
 
@@ -41,8 +41,6 @@ def write_nifti(path: Path, explanation: Explanation, levels: int | None = None)
     assert explanation.exam.info.grid is not None
     heat = on_own_grid(explanation)
     voxels = heat if levels is None else heat // (256 // levels)
-    image = nibabel.Nifti1Image(voxels, explanation.exam.info.grid.affine)
+    image = nifti_image(voxels, explanation.exam.info.grid.affine)
     image.header.set_slope_inter(1 / 255 if levels is None else 1, 0)
-    image.header.set_xyzt_units("mm")
-    with replacing(path, durable=False) as scratch:
-        nibabel.save(image, scratch)
+    nibabel.save(image, path)

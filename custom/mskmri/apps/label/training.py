@@ -1,0 +1,120 @@
+"""Training from the app's labels. The new model is trained beside the bundle's own, and then has to earn its place."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import timm
+from monailabel.interfaces.tasks.train import TrainTask
+
+from mskmri.apps.label.datastore import ExamDatastore
+from mskmri.apps.label.succession import judge
+from mskmri.apps.label.tasks import LiveBundle
+from mskmri.config.workflows import run_workflow
+from mskmri.errors import UserError
+from mskmri.files import read_json, write_json
+from mskmri.inference.selection import list_for_evaluation
+from mskmri.model import store
+from mskmri.model.saving import promote
+from mskmri.model.trained import Model
+
+_OUTCOME = "runs/label.json"  # of the last run
+
+
+def _flag(value: Any) -> bool:
+    return str(value).lower() in ("true", "1", "yes")
+
+
+def _backbone(value: Any) -> str:
+    if not timm.is_model(name := str(value)) or not name.replace(".", "_").replace("-", "_").isidentifier():
+        raise ValueError("it is not a timm name")
+    return name
+
+
+class Train(TrainTask):
+    # A request's values reach a MONAI config, where a string can be code, so each is parsed first.
+    _SETTINGS: tuple[tuple[str, str, Callable[[Any], Any]], ...] = (
+        *((name, "epochs", int) for name in ("epochs", "max_epochs")),
+        *((name, "batch_size", int) for name in ("batch_size", "train_batch_size")),
+        *((name, name, int) for name in ("image_size", "seed")),
+        *((name, "learning_rate", float) for name in ("learning_rate", "lr")),
+        ("val_split", "val_split", float),
+        ("freeze_backbone", "freeze_backbone", _flag),
+        ("backbone", "backbone", _backbone),
+    )
+
+    def __init__(self, bundle: LiveBundle, overrides: Mapping[str, Any]) -> None:
+        super().__init__("Trains on the labelled exams, keeping each patient on one side of the split.")
+        self.bundle, self.overrides = bundle, overrides
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "max_epochs": self.overrides.get("epochs", self.bundle.model.settings["epochs"]),
+            "val_split": 0.2,
+            "pretrained": True,
+        }
+
+    def stats(self) -> dict[str, Any]:
+        if not (model := self.bundle.model).is_trained:
+            return {}
+        outcome = read_json(path) if (path := self.bundle.folder / _OUTCOME).exists() else {}
+        return {
+            "best_metric": model.finding.validation.auc,
+            "version": model.version,
+            "exams": model.description.training.exams,
+            "proven": model.finding.is_proven,
+            **outcome,
+        }
+
+    def __call__(self, request: dict[str, Any], datastore: ExamDatastore) -> dict[str, Any]:
+        model, settings = self.bundle.model, dict(self.overrides)
+        for name, key, parse in self._SETTINGS:
+            try:
+                settings |= {key: parse(request[name])} if name in request else {}
+            except (TypeError, ValueError) as error:
+                raise UserError(f"{name} cannot be {request[name]!r}: {error}.") from None
+        if not 0 < (share := settings.pop("val_split", 0.2)) < 1:
+            raise UserError(f"val_split is the share of exams for validation, between 0 and 1, not {share}.")
+        settings["split_shares"] = {"train": 1 - share, "val": share, "test": 0}
+        can_continue = model.is_trained and not model.description.training.members
+        if can_continue and _flag(request.get("pretrained", True)):
+            settings["start_from"] = self.bundle.folder
+        if not (rows := [row for row in datastore.datalist() if row["label"] in model.classes]):
+            raise UserError(f"no exam is labelled {' or '.join(model.classes)} yet.")
+        write_json(table := datastore.folder / f"{self.bundle.name}.json", rows)
+        candidate = self.bundle.folder / "runs" / f"candidate-{store.stamp()}"
+        settings |= {
+            "labels": table,
+            "classes": tuple(model.classes),
+            "output_dir": candidate,
+            "accept": self.bundle.accept,
+        }
+        with tempfile.TemporaryDirectory() as scratch:
+            write_json(recipe := Path(scratch, "recipe.json"), model.description.recipe)
+            run_workflow(self.bundle.folder, "train", [recipe], **settings)
+        self._succeed(candidate, table)
+        return self.stats()
+
+    def _succeed(self, candidate: Path, table: Path) -> None:
+        folder, new, current = self.bundle.folder, Model.in_bundle(candidate), self.bundle.model
+        serves, reason = judge(new, current, list_for_evaluation(new, table.parent, labels=table, split="val").records)
+        with store.locked(folder):
+            if serves and Model.in_bundle(folder).identity != current.identity:
+                serves, reason = False, "another model was saved while the two were being compared"
+            if serves:
+                promote(candidate, folder)
+        if serves:
+            for run in candidate.glob("runs/*"):
+                run.rename(folder / "runs" / run.name)
+            shutil.rmtree(candidate)
+            message = f"The new model has taken its place in the bundle: {reason}."
+            if not self.bundle.can_score:
+                message += " It is unproven, so it scores nothing without --accept unproven. Label more exams."
+        else:
+            message = f"The current model is kept, and the new one is in runs/{candidate.name}: {reason}."
+        write_json(folder / _OUTCOME, {"replaced": serves, "message": message})
+        print(message, flush=True)  # a job's status shows its last lines

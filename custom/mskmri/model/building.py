@@ -1,0 +1,50 @@
+"""A model stores its network and preprocessing as MONAI configs that stand alone. These make and run such configs."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from monai.bundle import ComponentLocator, ConfigParser
+
+from mskmri.errors import UserError
+
+_shared_locator = cache(ComponentLocator)  # each new one scans all of MONAI
+
+
+def build(config: Any) -> Any:
+    """Instantiate a config that stands alone."""
+    parser = ConfigParser({"item": copy.deepcopy(config)})
+    parser.locator = _shared_locator()
+    return parser.get_parsed_content("item")
+
+
+def without_downloads(config: Any) -> Any:
+    if isinstance(config, dict):
+        return {key: False if key == "pretrained" else without_downloads(value) for key, value in config.items()}
+    return [without_downloads(item) for item in config] if isinstance(config, list) else config
+
+
+def plain(value: Any) -> Any:
+    """A config's value as JSON."""
+    return json.loads(json.dumps(value, default=lambda item: dict(item) if isinstance(item, Mapping) else str(item)))
+
+
+def standalone(id: str, parser: ConfigParser) -> Any:
+    """The config under `id` as JSON that stands alone: references are followed and expressions evaluated."""
+    value = parser[id]
+    if isinstance(value, dict):
+        return {key: standalone(f"{id}::{key}", parser) for key in value if key not in ("_desc_", "_requires_")}
+    if isinstance(value, list):
+        return [standalone(f"{id}::{i}", parser) for i in range(len(value))]
+    if isinstance(value, str) and value.startswith("@"):
+        return standalone(value[1:], parser)
+    if isinstance(value, str) and value.startswith("$"):
+        value = parser.get_parsed_content(id)
+        if not isinstance(value, str | int | float | list | tuple | Mapping | Path | None):
+            raise UserError(f"{id} is stored with the model, so it must be plain JSON or declared with _target_.")
+    return plain(value)

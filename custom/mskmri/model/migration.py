@@ -1,0 +1,19 @@
+"""Reading a `model.json` of format 1. The stored file stays as it is."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from mskmri.model.naming import finding_name
+
+
+def description_from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """It gains a name for its finding. It has no proof and no `Familiarity`, so only its headers' rules refuse."""
+    content = copy.deepcopy(stored)
+    content["finding"] = finding_name(content["name"], content["classes"], content["settings"]["task"])
+    loader = content["preprocessing"].get("transforms", [{}])[0]
+    if str(loader.get("_target_")).startswith("mskmri.LoadImage"):
+        loader["trust_placeholder"] = True
+    content["recipe"] = {key: value for key, value in content.get("recipe", {}).items() if key != "run"}
+    return content | {"format_version": 2, "shares": None}
