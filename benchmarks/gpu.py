@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-import mskmri
 from benchmarks import plain
 from benchmarks.common import BUNDLES, SHAPES, header, row, silence, verdict, write_png_exams
 from mskmri.config.workflows import run_workflow
+from mskmri.model.trained import Model
 
 PAPERS_EPOCH = {"knee": (1010, 10), "shoulder": (1959, 15)}  # exams, and the seconds aimed at on an H100
 
@@ -50,7 +50,7 @@ def main():
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
             run_workflow(bundle, "train", output_dir=Path(scratch, "out"), **options)
-            ours = mskmri.Model.in_bundle(Path(scratch, "out")).description.training.history[-1]["seconds"]
+            ours = Model.in_bundle(Path(scratch, "out")).description.training.history[-1]["seconds"]
         exams, aim = PAPERS_EPOCH[joint]
         paces = (f"{arguments.exams / seconds:.1f}" for seconds in (theirs, ours))
         memory = f"{torch.cuda.max_memory_allocated() / 1e9:.1f}" if on_gpu else ""

@@ -18,18 +18,19 @@ from mskmri.files import read_csv, shipped, write_csv
 
 RECIPES = {"knee": ([], {"epochs": 5, "image_size": 128, "learning_rate": 3e-5}), "recommended": (["recommended"], {})}
 SITE = "HT"
+SEED = 8  # of the foreign exams and the 60; the limits were chosen with 7
 
 
 def write_foreign(folder):
     """As arrays, so that no header gives them away."""
     folder.mkdir(parents=True, exist_ok=True)
-    random, exams = np.random.default_rng(7), {}
+    random, exams = np.random.default_rng(SEED), {}
     for i in range(3):
         exams[f"uniform{i}"] = random.random((9, 128, 128))
         exams[f"rayleigh{i}"] = random.rayleigh(1, (7, 256, 256))
         exams[f"clouds{i}"] = gaussian_filter(random.random((8, 128, 128)), 2 + 2 * i)
     for joint, counts in (("knee", [4, 4]), ("shoulder", [3, 3, 2])):
-        for study in (write_phantoms(folder.with_name(joint), joint, counts, seed=7) / "exams").iterdir():
+        for study in (write_phantoms(folder.with_name(joint), joint, counts, seed=SEED) / "exams").iterdir():
             exams[joint + study.name] = mskmri.read_exam(study, MAIN_PLANE[joint])[0].numpy().T
     for name in ("hitachi_oblique_shoulder", "ge", "philips", "siemens_enhanced", "non_square_pixels"):
         exams[name] = mskmri.read_exam(real_data("vendor-dicom") / name)[0].numpy().T
@@ -44,7 +45,7 @@ def cohorts():
     rows = [line | {"image": slabs / line["image"]} for line in read_csv(slabs / "labels.csv")]
     yield "all", [line for line in rows if line["split"] != "test"], [line for line in rows if line["split"] == "test"]
 
-    patients = np.random.default_rng(7).permutation(sorted({line["patient_id"] for line in rows})).tolist()
+    patients = np.random.default_rng(SEED).permutation(sorted({line["patient_id"] for line in rows})).tolist()
     few = sorted(rows, key=lambda line: patients.index(line["patient_id"]))[:60]
     known = {line["patient_id"] for line in few}
     yield (

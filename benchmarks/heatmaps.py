@@ -14,7 +14,11 @@ from scipy.ndimage import distance_transform_edt
 import mskmri
 from benchmarks.common import header, row
 from mskmri.datasets.prepared import prepare
+from mskmri.inference.explain.explainer import Explainer
+from mskmri.inference.runtime import runnable
+from mskmri.inference.selection import list_for_evaluation
 from mskmri.model.building import build
+from mskmri.model.trained import Model
 from mskmri.reports.grid import on_own_grid
 
 PIXELS = 8
@@ -45,14 +49,14 @@ def randomised(model):
 def main():
     header("Model", "Found positives", "Heatmap", "Centre guess", "Randomised weights")
     for bundle, data in zip(map(Path, sys.argv[1::2]), map(Path, sys.argv[2::2]), strict=True):
-        model, hits = mskmri.Model.in_bundle(bundle), []
+        model, hits = Model.in_bundle(bundle), []
         network, control, steps = (
-            mskmri.runnable(model),
-            mskmri.Explainer(model, randomised(model)),
+            runnable(model),
+            Explainer(model, randomised(model)),
             model.preprocessing(),
         )
-        predict = mskmri.Predictor(model, network, explainer=mskmri.Explainer(model, network))
-        for record in mskmri.list_for_evaluation(model, data).records:
+        predict = mskmri.Predictor(model, network, explainer=Explainer(model, network))
+        for record in list_for_evaluation(model, data).records:
             if record.label and (prediction := predict(exam := prepare(steps, record))).predicted == record.label:
                 mask, axis = mask_of(record, data)
                 maps = prediction.explanation, control(exam, record.label)[1]

@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import mskmri
 from benchmarks.common import BUNDLES, header, real_data, row, verdict, workflow
 from mskmri.datasets.prepared import prepare
 from mskmri.files import read_json
+from mskmri.inference.runtime import runnable
+from mskmri.inference.selection import list_for_evaluation
+from mskmri.model.trained import Model
 from mskmri.reports.metrics import Outcomes, summarise, with_interval
 
 # Bundle, overlays, overrides, and the targets for the validation and test AUC.
@@ -25,11 +27,11 @@ RUNS = {
 
 @torch.no_grad()
 def uncalibrated(bundle, data):
-    model = mskmri.Model.in_bundle(bundle)
+    model = Model.in_bundle(bundle)
     network, steps, records = (
-        mskmri.runnable(model),
+        runnable(model),
         model.preprocessing(),
-        mskmri.list_for_evaluation(model, data).records,
+        list_for_evaluation(model, data).records,
     )
     logits = torch.cat(
         [network.uncalibrated(prepare(steps, record).image.transpose(0, 1), None)[0] for record in records]
@@ -54,7 +56,7 @@ def main():
         seconds, _ = workflow(BUNDLES[joint], "train", *overlays, output_dir=bundle, **options, **overrides)
         workflow(bundle, "evaluate", dataset_dir=data, output_dir=output / f"{name}_eval")
         test, raw = read_json(output / f"{name}_eval/metrics.json"), uncalibrated(bundle, data)
-        aucs = mskmri.Model.in_bundle(bundle).finding.validation.auc, test["auc"]
+        aucs = Model.in_bundle(bundle).finding.validation.auc, test["auc"]
         cells = [verdict(auc, target, 3) if target else f"{auc:.3f}" for auc, target in zip(aucs, targets, strict=True)]
         effect = ", ".join(f"{raw[key]:.3f} to {test[key]:.3f}" for key in ("auc", "log_loss", "calibration_error"))
         row(name, *cells, with_interval(test, "auc"), effect, f"{seconds:.0f}")

@@ -12,9 +12,13 @@ import mskmri
 from benchmarks.common import BUNDLES, command, fastest, header, row, silence, texture, verdict
 from mskmri.config.workflows import run_workflow
 from mskmri.files import write_csv
+from mskmri.inference.explain.explainer import Explainer
 from mskmri.inference.predict import Prediction
+from mskmri.inference.runtime import runnable
+from mskmri.inference.selection import list_for_evaluation
 from mskmri.io.dicom.writer import write_series
 from mskmri.io.geometry import DISPLAY
+from mskmri.model.trained import Model
 
 EXAMS = 2500
 
@@ -70,12 +74,10 @@ def reporting(folder):
     """Random scores, and the errors shown at the knee paper's size with 61 slices."""
     options = {"dataset_dir": folder, "labels": "10.csv", "cache_dir": folder / "cache", "pretrained": False}
     run_workflow(BUNDLES["knee"], "train", output_dir=folder / "bundle", epochs=1, freeze_backbone=True, **options)
-    model, random = mskmri.Model.in_bundle(folder / "bundle"), np.random.default_rng(0)
-    exams = mskmri.list_for_evaluation(model, folder, labels=f"{EXAMS}.csv")
+    model, random = Model.in_bundle(folder / "bundle"), np.random.default_rng(0)
+    exams = list_for_evaluation(model, folder, labels=f"{EXAMS}.csv")
     np.save(folder / "long.npy", texture((61, 256, 256), 0))
-    writer = mskmri.EvaluationWriter(
-        folder / "out", model, exams, explainer=mskmri.Explainer(model, mskmri.runnable(model))
-    )
+    writer = mskmri.EvaluationWriter(folder / "out", model, exams, explainer=Explainer(model, runnable(model)))
     for record in exams.records:
         record.image, p = folder / "long.npy", 0.7 * random.random() + 0.3 * record.label
         writer.predictions.append(Prediction(record, np.array([1 - p, p]), int(p > 0.5)))

@@ -10,14 +10,16 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from mskmri.apps.serving import Served
 
 import mskmri
 from benchmarks import plain
 from benchmarks.common import BUNDLES, SHAPES, fastest, header, row, silence, verdict, write_png_exams
-from mskmri.apps.serving import Served
 from mskmri.config.workflows import find_overlay, open_workflow, run_workflow
 from mskmri.datasets.prepared import prepare
 from mskmri.datasets.records import Record
+from mskmri.model.trained import Model
+from mskmri.reports.heatmaps import HeatmapWriter
 from mskmri.tools.compare.runner import count_flops
 from mskmri.tools.export.graphs import sample_inputs
 from mskmri.tools.export.package import export_bundle
@@ -64,7 +66,7 @@ def training(joint, folder, peak):
     reference = plain.NETWORKS[joint](2)
     (theirs, _), their_memory = with_memory(lambda: next(plain.train(reference, data / "labels.csv", 1)))
     _, memory = with_memory(lambda: run_workflow(BUNDLES[joint], "train", output_dir=folder / "bundle", **options))
-    model = mskmri.Model.in_bundle(folder / "bundle")
+    model = Model.in_bundle(folder / "bundle")
     ours = model.description.training.history[0]["seconds"]
     report(
         joint, "epoch", theirs, ours, (their_memory, memory), exam_flops(joint, model) * (3 * TRAIN + VAL) / ours / peak
@@ -83,14 +85,14 @@ def training(joint, folder, peak):
 
 @torch.no_grad()
 def inference(joint, folder, peak):
-    model, record = mskmri.Model.in_bundle(folder / "bundle"), Record("exam", folder / "data/0004")
+    model, record = Model.in_bundle(folder / "bundle"), Record("exam", folder / "data/0004")
     network, reference = model.network(), plain.NETWORKS[joint](2, pretrained=False).eval()
     reference.backbone.load_state_dict(network.encoder.backbone.state_dict())
     reference.head.load_state_dict(network.head.state_dict())
     exams = plain.Exams(folder / "data/labels.csv", "val", reference)
     ours = {"inference": Served(model), "int8": Served(model, folder / "bundle/models/model.int8.onnx")}
     if "fast" in TARGETS[joint]:
-        ours["fast"] = Served(mskmri.Model.in_bundle(folder / "fast"))
+        ours["fast"] = Served(Model.in_bundle(folder / "fast"))
     actions = [lambda: reference(exams[0][0]), *(lambda served=served: served(record) for served in ours.values())]
     memory = [with_memory(action)[1] for action in actions]
     times = fastest(*actions, repeats=4)
@@ -101,7 +103,7 @@ def inference(joint, folder, peak):
     slices = prepare(model.preprocessing(), record).image.transpose(0, 1)
     same = network.calibration(reference((slices - network.encoder.mean) / network.encoder.std))
     difference = abs(same.softmax(dim=1)[0].numpy() - ours["inference"](record).probabilities).max()
-    writer = mskmri.HeatmapWriter(folder / "maps", model)
+    writer = HeatmapWriter(folder / "maps", model)
     (explained,) = fastest(lambda: writer.add(ours["inference"](record, explain=True)), repeats=2)
     return (
         f"{joint}: probabilities are within {difference:.0e} of the plain network's. "

@@ -40,7 +40,7 @@ def knee(tmp_path_factory, binary_data, private_folders):
 
 @pytest.fixture(scope="session")
 def shoulder(tmp_path_factory, graded_data, private_folders):
-    bundle = train(SHOULDER, graded_data, tmp_path_factory.mktemp("trained") / "shoulder_rct_pavit", epochs=6)
+    bundle = train(SHOULDER, graded_data, tmp_path_factory.mktemp("trained") / "shoulder_rct_pavit", epochs=8)
     assert main(["export", str(bundle)]) == 0
     return bundle
 

@@ -16,43 +16,34 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 _EXPORTS = {
+    # For Python
+    "interface": "load",
     "errors": "UserError",
-    "distributed": "join_process_group leave_process_group process_device",
     "io.exam": "read_exam",
     "io.series.choice": "SeriesRules",
-    "datasets.layouts": "list_dataset list_unlabelled",
-    "datasets.prepared": "ExamDataset",
-    "datasets.loading": "exam_loader",
-    "datasets.cache": "ExamCache",
-    "datasets.cohort": "Cohort fit_for_training",
+    # Components
     "transforms.load": "LoadImageExamd LoadImagePlanesd",
     "transforms.slices": (
         "OrientSlices OrientSlicesd ScaleExamIntensity ScaleExamIntensityd ResizeSlices ResizeSlicesd JoinPlanesd"
     ),
-    "transforms.augment": "RandSliceAugment",
+    "transforms.augment": "RandSliceAugment RandSliceAugmentd",
     "networks.attention": "TDistributionSliceAttention",
     "networks.heads": "MILMeanPoolHead MaxPoolHead GatedAttentionHead SliceTransformerHead LogSumExpHead",
     "networks.encoder": "SliceEncoder",
-    "networks.classifier": "SliceClassifier Ensemble",
+    "networks.classifier": "SliceClassifier ModuleClassifier Ensemble",
     "losses": "PenaltyWeightLoss WeightedCrossEntropyLoss",
-    "config.context": "bundle_root declared",
-    "config.overrides": "configure recipe",
-    "model.decision": "OperatingPoint",
-    "model.trained": "Model trained_network",
+    # The bundles' wiring. Stored configs name these, so they stay
+    "config.configure": "configure settings",
+    "config.context": "bundle_root",
+    "distributed": "process_device join_process_group leave_process_group",
+    "training.job": "TrainingJob",
+    "training.step": "PackedStep mixed_precision parameter_groups",
+    "training.validation": "Validation",
+    "training.run": "Run",
     "model.guard": "Guard",
-    "training.data": "CachedExams EmbeddingCache EmbedExams ExamBatches SeedEpochs",
-    "training.step": "PackedStep Scores mixed_precision pack parameter_groups",
-    "training.validation": "ValidationAUC",
-    "training.publish": "Publisher starting_weights",
-    "training.run": "Run run_folder",
-    "training.progress": "Progress",
+    "inference.runtime": "open_model",
     "inference.predict": "Predictor",
-    "inference.selection": "list_for_evaluation Overlap",
-    "reports.table": "PredictionWriter",
-    "reports.results": "EvaluationWriter",
-    "inference.explain.explainer": "Explainer",
-    "reports.heatmaps": "HeatmapWriter",
-    "inference.runtime": "open_model runnable",
+    "reports.scoring": "ScoringJob",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = list(_MODULE_OF)

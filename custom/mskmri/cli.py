@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from mskmri import __version__
-from mskmri.config.workflows import BUNDLES, find_bundle, find_overlay, init_bundle, override_value
+from mskmri.config.workflows import BUNDLES, find_bundle, find_overlay, init_bundle
 from mskmri.errors import Cause, UserError, user_error_behind
 
 Arguments = argparse.Namespace
@@ -26,15 +26,6 @@ def _require(module: str, extra: str) -> None:
         raise UserError(
             f"{extra} is not set up here. Run `mskmri install {extra}`, or `make {extra}-env` in a checkout."
         )
-
-
-def _accepted(text: str) -> tuple[str, ...]:
-    from mskmri.config.values import causes
-
-    try:
-        return causes(text)
-    except ValueError as error:
-        raise UserError(f"--accept needs {error}, and was given {text!r}.") from None
 
 
 def _demo(arguments: Arguments) -> None:
@@ -61,13 +52,11 @@ def _check(arguments: Arguments) -> None:
 
 
 def _threshold(arguments: Arguments) -> None:
-    from mskmri.model.decision import OperatingPoint
     from mskmri.model.saving import set_threshold
     from mskmri.training.publish import verdict
 
-    rule = arguments.operating_point, arguments.operating_class, arguments.target_sensitivity
-    model = set_threshold(arguments.bundle, lambda classes: OperatingPoint(classes, *rule))
-    print(f"{verdict(model.finding)}\nExport it again if you had.")
+    point = {key: getattr(arguments, key) for key in ("operating_point", "operating_class", "target_sensitivity")}
+    print(f"{verdict(set_threshold(arguments.bundle, **point).finding)}\nExport it again if you had.")
 
 
 def _export(arguments: Arguments) -> None:
@@ -88,7 +77,7 @@ def _deploy(arguments: Arguments) -> None:
         arguments.output,
         series=arguments.series,
         explain=arguments.explain,
-        accept=_accepted(arguments.accept),
+        accept=Cause.named(arguments.accept),
     )
 
 
@@ -103,7 +92,7 @@ def _label(arguments: Arguments) -> None:
         arguments.port,
         arguments.labels_dir,
         arguments.overrides,
-        _accepted(arguments.accept),
+        Cause.named(arguments.accept),
     )
 
 
@@ -133,11 +122,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(run: Callable[[Arguments], None], summary: str, epilog: str | None = None) -> Callable:
+    def command(run: Callable[[Arguments], None], summary: str, takes_settings: bool = False) -> Callable:
+        epilog = _OVERRIDES if takes_settings else None
         own = commands.add_parser(
             run.__name__[1:], help=summary, description=summary, epilog=epilog, allow_abbrev=False
         )
-        own.set_defaults(run=run, parser=own)
+        own.set_defaults(run=run, parser=own, takes_settings=takes_settings)
         return own.add_argument
 
     add = command(_demo, "draw phantoms, then train and evaluate both bundles on them")
@@ -147,7 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     add("name", choices=list(BUNDLES.values()))
     add("folder", type=Path, help="it becomes the bundle")
 
-    add = command(_check, "audit a dataset before training", _OVERRIDES)
+    add = command(_check, "audit a dataset before training", takes_settings=True)
     add("data", type=Path, help="the dataset's folder")
     add("--bundle", required=True, help="a bundle's folder or name")
     add("--overlays", nargs="+", default=[], metavar="NAME", help="those that training will use")
@@ -177,7 +167,7 @@ def _parser() -> argparse.ArgumentParser:
     explain = {"nargs": "?", "const": "true", "default": os.environ.get("MSKMRI_EXPLAIN", "false")}
     add("--explain", type=lambda word: word.lower() in ("true", "1", "yes"), help="add a series of heatmaps", **explain)
 
-    add = command(_label, "start the MONAI Label app", _OVERRIDES)
+    add = command(_label, "start the MONAI Label app", takes_settings=True)
     add("bundles", nargs="+", type=Path, metavar="BUNDLE", help="a bundle, or an exported file in its models folder")
     add("--studies", required=True, help="a folder of exams, or a DICOMweb URL")
     add("--host", default="127.0.0.1", help="(default: 127.0.0.1; the server has no login)")
@@ -185,7 +175,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--accept", default="", help=_ACCEPT)
     add("--labels_dir", type=Path, help="where labels are kept (default: STUDIES/labels, or your user data folder)")
 
-    add = command(_compare, "train several systems on the same splits, and tabulate them", _OVERRIDES)
+    add = command(_compare, "train several systems on the same splits, and tabulate them", takes_settings=True)
     add("data", type=Path, help="the dataset's folder")
     add("--bundle", required=True, help="a bundle's folder or name")
     rows = "each is `default`, or overlays and name=value settings joined by +. The first is the reference"
@@ -202,26 +192,31 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _overrides(words: Sequence[str], parser: argparse.ArgumentParser) -> dict[str, Any]:
-    overrides: dict[str, Any] = {}
+def _overrides(words: Sequence[str], arguments: Arguments) -> dict[str, Any]:
+    """`--name value`, `--name=value`, or `--name` alone for true."""
+    texts: dict[str, str] = {}
     key = None
     for word in words:
-        if word.startswith("--") and parser.epilog == _OVERRIDES:
+        if word.startswith("--") and arguments.takes_settings:
             name, equals, text = word[2:].partition("=")
             name = name.replace("-", "_")
-            if name in overrides and name in ("columns", "label_map"):
-                parser.error(f"--{name} is given twice. Give all its pairs at once, as in --{name} a=b,c=d.")
-            overrides[name], key = (override_value(name, text), None) if equals else (True, name)
+            if name in texts:
+                arguments.parser.error(f"--{name} is given twice")
+            texts[name], key = (text, None) if equals else ("true", name)
         elif key:
-            overrides[key], key = override_value(key, word), None
+            texts[key], key = word, None
         else:
-            parser.error(f"unrecognised argument: {word}")
-    return overrides
+            arguments.parser.error(f"unrecognised argument: {word}")
+    if not texts:
+        return {}
+    from mskmri.config.settings import from_text
+
+    return {name: from_text(name, text) for name, text in texts.items()}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments, rest = _parser().parse_known_args(argv)
-    arguments.overrides = _overrides(rest, arguments.parser)
+    arguments.overrides = _overrides(rest, arguments)
     log = logging.getLogger("mskmri")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
     log.setLevel(logging.INFO)

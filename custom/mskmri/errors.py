@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,18 @@ class Cause(StrEnum):
     INCOMPLETE = "incomplete"
     NO_ORIENTATION = "no_orientation"
     UNPROVEN = "unproven"
+
+    @classmethod
+    def named(cls, value: object) -> tuple[str, ...]:
+        """From names, or text with commas between them."""
+        names = set(
+            re.findall(
+                r"\w+", (",".join(value) if isinstance(value, list | tuple) else str(value)).lower().replace("-", "_")
+            )
+        )
+        if names - {"all", *cls}:
+            raise UserError(f"--accept needs all, or some of {', '.join(cls)}, and was given {value!r}.")
+        return tuple(cause.value for cause in cls if cause in names or "all" in names)
 
 
 class Objection(NamedTuple):

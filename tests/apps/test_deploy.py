@@ -13,6 +13,7 @@ import pytest
 import mskmri
 from mskmri.cli import main
 from mskmri.inference.predict import Prediction
+from mskmri.model.trained import Model
 from mskmri.reports.dicom import Sources, structured_report
 from tests.apps.conftest import program, send
 from tests.helpers import (
@@ -48,7 +49,7 @@ def assert_valid(path):
 
 
 def test_the_report_says_what_the_bundle_says(bundle, tmp_path, orthanc):
-    model = mskmri.Model.in_bundle(bundle)
+    model = Model.in_bundle(bundle)
     study = oblique_study(tmp_path / "study", model.plane, SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Zoë")
     (expected,) = infer(bundle, study, tmp_path / "bundle")
     assert deploy(bundle, study, tmp_path / "out", "--explain") == 0
@@ -132,7 +133,7 @@ def test_reports_say_what_was_assessed_and_repeat_themselves(knee, binary_data, 
 def test_real_series_get_valid_reports(knee, tmp_path):
     for folder in filter(Path.is_dir, shared_data("vendor-dicom").iterdir()):
         exam, prediction = mskmri.read_exam(folder), Prediction(None, np.array([0.25, 0.75]), 1)
-        report = structured_report(prediction, mskmri.Model.in_bundle(knee), Sources(exam.meta["exam"]))
+        report = structured_report(prediction, Model.in_bundle(knee), Sources(exam.meta["exam"]))
         report.save_as(path := tmp_path / f"{folder.name}.dcm", enforce_file_format=True)
         assert_valid(path)
         images = [item.ReferencedSOPSequence[0] for item in items(report) if item.ValueType == "IMAGE"]
@@ -146,7 +147,7 @@ def test_torchscript_runs_in_the_stock_operator(bundle, binary_data, graded_data
     from monai.deploy.operators.monai_bundle_inference_operator import IOMapping, MonaiBundleInferenceOperator
 
     pixels = np.load((binary_data if "knee" in bundle.name else graded_data) / "0029.npy").astype(np.uint16)
-    datasets, _ = make_series(pixels, mskmri.Model.in_bundle(bundle).plane, SliceThickness=4)
+    datasets, _ = make_series(pixels, Model.in_bundle(bundle).plane, SliceThickness=4)
     study, results = save_series(tmp_path / "study", datasets), []
 
     class Keep(Operator):
@@ -177,7 +178,7 @@ def test_torchscript_runs_in_the_stock_operator(bundle, binary_data, graded_data
 
     Stock(["stock"]).run()
     np.testing.assert_allclose(results, probabilities(infer(bundle, study, tmp_path / "out")), atol=1e-4)
-    study = write_series(tmp_path / "foreign", plane=mskmri.Model.in_bundle(bundle).plane, SliceThickness=4)
+    study = write_series(tmp_path / "foreign", plane=Model.in_bundle(bundle).plane, SliceThickness=4)
     with pytest.raises(Exception, match="unlike the model's training exams"):
         Stock(["stock"]).run()
     assert len(results) == 1

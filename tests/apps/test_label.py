@@ -15,11 +15,13 @@ import numpy as np
 import pytest
 import requests
 
-from mskmri import Model, list_dataset, read_exam
+from mskmri import read_exam
 from mskmri.apps.label.server import is_foreign
 from mskmri.cli import main
+from mskmri.datasets.layouts import list_dataset
 from mskmri.datasets.records import Record
 from mskmri.files import write_json
+from mskmri.model.trained import Model
 from tests.apps.conftest import free_port, running, send
 from tests.helpers import (
     KNEE,

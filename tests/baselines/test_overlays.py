@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-import mskmri
 from mskmri.baselines import ELNet
 from mskmri.baselines.classical import CLASSIFIERS
 from mskmri.cli import main
 from mskmri.config.workflows import open_workflow
 from mskmri.io.geometry import PLANES
+from mskmri.model.trained import Model
 from tests.helpers import (
     KNEE,
     OVERLAYS,
@@ -89,7 +89,7 @@ def test_every_overlay_trains_saves_loads_and_predicts(name, few, tmp_path):
     options |= {"classifier": "naive_bayes"} if name == "classical" else {}
     bundle = train(source, few, tmp_path / "bundle", name, classes="a,b", **options)
     rows = evaluate(bundle, few, tmp_path / "out", split="val", explain=name != "classical")
-    stored = mskmri.Model.in_bundle(bundle).finding.validation.probabilities
+    stored = Model.in_bundle(bundle).finding.validation.probabilities
     np.testing.assert_allclose(probabilities(rows), stored, atol=0.02)
     if name in (
         "mrpyrnet_elnet",
@@ -133,7 +133,7 @@ def mrnet(tmp_path_factory):
 )
 def test_three_planes_from_folders_and_from_one_study(fusion, options, mrnet, tmp_path):
     bundle = train(KNEE, mrnet, tmp_path / "bundle", "three_planes", fusion=fusion, batch_size=3, **options)
-    stored = mskmri.Model.in_bundle(bundle).finding.validation.probabilities
+    stored = Model.in_bundle(bundle).finding.validation.probabilities
     np.testing.assert_allclose(
         sorted(probabilities(evaluate(bundle, mrnet, tmp_path / "val", split="val")).tolist()),
         sorted(stored),

@@ -5,8 +5,8 @@ import monai.bundle
 import pytest
 import torch
 
-from mskmri import Model
 from mskmri.config.workflows import open_workflow
+from mskmri.model.trained import Model
 from tests.helpers import KNEE, infer, refusal, shell, train
 
 

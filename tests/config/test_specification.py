@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mskmri
+from mskmri.model.trained import Model
 from tests.helpers import KNEE, ROOT, SHOULDER
 
 REQUIRED_METADATA = {
@@ -53,7 +54,7 @@ def test_the_bundles_differ_only_in_training(name):
 
 
 def test_monais_own_export_and_load(bundle, tmp_path):
-    expected = mskmri.trained_network(bundle)(image := torch.rand(1, 1, 5, 32, 32))
+    expected = Model.in_bundle(bundle).network()(image := torch.rand(1, 1, 5, 32, 32))
     torch.testing.assert_close(
         monai.bundle.load(bundle.name, bundle_dir=bundle.parent, device="cpu").eval()(image), expected
     )

@@ -13,7 +13,7 @@ SPLITS = ["train"] * 4 + ["val"] * 2 + ["test"] * 2
 
 def audit(data, **overrides):
     workflow = open_workflow(KNEE, "train", dataset_dir=data, **{"image_size": 32} | overrides)
-    return workflow.parser.get_parsed_content("audit")
+    return workflow.parser.get_parsed_content("job").audit
 
 
 def test_a_patient_in_two_splits_is_named(tmp_path):

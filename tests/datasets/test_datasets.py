@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mskmri import list_dataset
+from mskmri.datasets.layouts import list_dataset
 from mskmri.datasets.splits import stratified_split
 from tests.helpers import refusal, stack
 
@@ -185,7 +185,13 @@ def test_a_split_under_any_name_is_kept(folder, name, values):
     [
         ("a,b\ntrain,test\ntest,train", "several columns that look like a split: a, b"),
         ("is_test\n0\n1", "--columns split=none"),
-        ("MRN\n2.02401E+15\n2.02401E+15", "rounded the patient id"),
+        ("phase\ntrain\neval", "'eval' is not one of"),
+        ("subset\ntrain\ntest_ext", "'test_ext' is not one of"),
+        ("Test\n0\n1", "--columns split=none"),
+        ("MRN\n2.02401E+15\n2.02401E+15", "rounded or lost the patient id"),
+        ("Hospital Number\n2.02401E15\n17", "rounded or lost the patient id"),
+        ("Patient ID (anon)\n########\n17", "rounded or lost the patient id"),
+        ("ID du patient\n#REF!\n17", "rounded or lost the patient id"),
         ('MRN\n17\n""""', "ditto"),
     ],
 )

@@ -9,7 +9,7 @@ import json
 import numpy as np
 import pytest
 
-from mskmri import Model
+from mskmri.model.trained import Model
 from tests.formats.stored import HERE, POSES, restore, write_exams
 from tests.helpers import evaluate, infer, probabilities, train, write_arrays, write_rows
 

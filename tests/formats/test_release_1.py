@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from mskmri import Model
 from mskmri.cli import main
+from mskmri.model.trained import Model
 from tests.formats.stored import write_exams
 from tests.helpers import ROOT, evaluate, infer, probabilities, read_rows, refusal, shell, train, write_series
 

@@ -7,18 +7,19 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-import mskmri
 from mskmri.datasets.prepared import prepare
 from mskmri.datasets.records import Record
-from mskmri.inference.predict import Explanation
+from mskmri.inference.explain.explainer import Explainer, Explanation
+from mskmri.inference.runtime import runnable
+from mskmri.model.trained import Model
 from mskmri.reports.grid import on_own_grid
 from tests.helpers import infer, make_series, probabilities, read_rows, refusal, save_series, stack
 
 
 def explain(bundle, path, method, target=None):
-    model = mskmri.Model.in_bundle(bundle)
+    model = Model.in_bundle(bundle)
     exam = prepare(model.preprocessing(), Record("exam", path))
-    return exam, mskmri.Explainer(model, mskmri.runnable(model), method)(exam, target)[1]
+    return exam, Explainer(model, runnable(model), method)(exam, target)[1]
 
 
 def as_map(values):
@@ -40,7 +41,7 @@ def test_a_map_returns_to_the_voxel_it_came_from(knee, tmp_path_factory, axes, f
     nibabel.save(
         image := image.as_reoriented(np.column_stack([axes, flips])), path := tmp_path_factory.mktemp("map") / "a.nii"
     )
-    steps = mskmri.Model.in_bundle(knee).preprocessing()
+    steps = Model.in_bundle(knee).preprocessing()
     steps.transforms[-1].transform.size = 96
     exam = prepare(steps, Record("exam", path))
     heat = on_own_grid(Explanation(exam, "", 0, exam.image[0].numpy()))
@@ -48,7 +49,7 @@ def test_a_map_returns_to_the_voxel_it_came_from(knee, tmp_path_factory, axes, f
 
 
 def test_a_flipped_and_permuted_file_has_the_same_map_in_patient_space(bundle, tmp_path):
-    plane = mskmri.Model.in_bundle(bundle).plane
+    plane = Model.in_bundle(bundle).plane
     datasets, affine = make_series(stack(), plane, spacing=(0.5, 0.8, 4), turn=(8, -6, 10))
     save_series(tmp_path / "exams/dicom", datasets)
     nibabel.save(
@@ -69,7 +70,7 @@ def test_a_flipped_and_permuted_file_has_the_same_map_in_patient_space(bundle, t
 
 def test_gradcam_equals_the_textbook_formula(knee, binary_data):
     exam, explanation = explain(knee, binary_data / "0025.npy", "gradcam", target=1)
-    network = mskmri.trained_network(knee)
+    network = Model.in_bundle(knee).network()
     maps = network.features(exam.image.transpose(0, 1), None)
     logits = network.scores(maps, None)[0, 0]
     (gradient,) = torch.autograd.grad(logits[1] - logits[0], maps)
@@ -81,7 +82,7 @@ def test_gradcam_equals_the_textbook_formula(knee, binary_data):
 def test_rollout_equals_the_product_of_timms_own_matrices(shoulder, graded_data, method, first):
     exam, explanation = explain(shoulder, graded_data / "0029.npy", method)
     encoder, plain, matrices = (
-        mskmri.trained_network(shoulder).encoder,
+        Model.in_bundle(shoulder).network().encoder,
         timm.create_model("test_vit", img_size=32, num_classes=0).eval(),
         [],
     )

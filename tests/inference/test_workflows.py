@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import confusion_matrix, f1_score, roc_auc_score
 
-from mskmri import Model, Predictor, read_exam
+from mskmri import Predictor, read_exam
 from mskmri.datasets.phantoms import write_phantoms
+from mskmri.model.trained import Model
 from tests.helpers import (
     KNEE,
     evaluate,
@@ -78,12 +79,12 @@ def test_earlier_results_survive_inference_and_a_refused_option(knee, binary_dat
 
 
 def test_an_interrupted_batch_keeps_its_rows(knee, binary_data, tmp_path, monkeypatch):
-    def step(self, engine, exam, original=Predictor.step):
-        if engine.state.iteration == 4:
+    def call(self, exam, original=Predictor.__call__, **options):
+        if exam.record.exam == "0003.npy":
             raise KeyboardInterrupt
-        return original(self, engine, exam)
+        return original(self, exam, **options)
 
-    monkeypatch.setattr(Predictor, "step", step)
+    monkeypatch.setattr(Predictor, "__call__", call)
     with pytest.raises(KeyboardInterrupt):
         infer(knee, binary_data, tmp_path)
     assert len(read_rows(tmp_path / "predictions.csv")) == 3

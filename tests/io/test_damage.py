@@ -46,6 +46,29 @@ def test_a_flipped_byte_in_a_packed_file_never_changes_the_pixels(tmp_path_facto
         assert name in str(error)
 
 
+@given(st.sampled_from(["exam.nii", "exam.npy"]), st.sampled_from([0.1, 0.25, 0.5, 0.63, 0.92]))
+def test_a_file_whose_end_is_zeros_is_incomplete(tmp_path_factory, name, share):
+    path, pixels = tmp_path_factory.mktemp("zeros") / name, stack(0, (20, 32, 32))
+    if name.endswith(".npy"):
+        np.save(path, pixels)
+    else:
+        nibabel.save(nibabel.Nifti1Image(pixels.T, AFFINE), path)
+    content = path.read_bytes()
+    path.write_bytes(content[: int(share * len(content))].ljust(len(content), b"\0"))
+    assert [objection.cause for objection in read_exam(path).meta["exam"].objections] == ["incomplete"]
+
+
+@pytest.mark.parametrize(
+    ("blank", "causes"), [([4], ["incomplete"]), (range(4, 10), ["incomplete"]), ([0, 7, 8, 9], [])]
+)
+def test_blank_slices_are_told_from_padding(tmp_path, blank, causes):
+    pixels = stack(0, (10, 24, 20))
+    pixels[blank] = 0
+    assert [
+        objection.cause for objection in read_exam(write_series(tmp_path, pixels)).meta["exam"].objections
+    ] == causes
+
+
 def test_a_damaged_png_is_refused(tmp_path):
     for i, image in enumerate(stack()):
         Image.fromarray(image).save(tmp_path / f"{i}.png", compress_level=0)

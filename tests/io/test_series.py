@@ -52,6 +52,12 @@ def causes(path, **options):
         (typed("DERIVED/PRIMARY/DIXON/WATER"), [typed("DERIVED/PRIMARY/DIXON/FAT_FRACTION"), PD]),
         (named("WATER: Sag T2 IDEAL"), [named(f"{k}: Sag T2 IDEAL") for k in ("FAT", "InPhase", "OutPhase")]),
         (named("t2_tse_dixon_sag_W"), [named(f"t2_tse_dixon_sag_{k}") for k in ("F", "in", "opp")]),
+        (named("Sag PD Dixon Water RT"), [named("Sag PD Dixon Fat RT")]),
+        (named("pd_dixon_W_sag"), [named("pd_dixon_F_sag"), named("pd_tse_dixon_sag_F_DRB")]),
+        (named("SAG DP EAU G"), [named("SAG DP GRAISSE G")]),
+        (named("pd_tse_fs_sag Deep Resolve", **PD), [named("t1")]),
+        (named("SAG PD FS flex coil post op"), [PD]),
+        (PD, [named("SAG T1 FS +C", RepetitionTime=1600, EchoTime=10, ContrastBolusAgent="Gadovist")]),
         (named("sag_pd_W", **PD), [named("sag_pd_F", **PD)]),
         (named("SAG DP FAT"), [named("SAG DP")]),
         (named("FAT SAT PD SAG"), [named("PD SAG")]),
@@ -113,6 +119,10 @@ def test_real_series_names(tmp_path):
         ({"BodyPartExamined": "EXTREMITY", "StudyDescription": "IRM épaule droite"}, True),
         ({"BodyPartExamined": "KNEE", "StudyDescription": "MRT Sprunggelenk li"}, True),
         ({"StudyDescription": "RM CADERA"}, True),
+        ({"StudyDescription": "MRI L-SPINE WO"}, True),
+        ({"StudyDescription": "MPT головного мозга"}, True),
+        ({"BodyPartExamined": "THIGH"}, True),
+        ({"BodyPartExamined": "FEMUR", "StudyDescription": "MRI KNEE"}, False),
         ({"ProtocolName": "pd_tse_sag_elbow"}, True),
         ({"BodyPartExamined": "SHOULDER", "StudyDescription": "RM GINOCCHIO DX"}, False),
         ({"StudyDescription": "MRI KNEE AND ANKLE", "BodyPartExamined": "KNEE"}, False),
@@ -145,6 +155,12 @@ def test_one_wrong_tag_is_outvoted(tmp_path):
         ("Schulter re.", "right"),
         ("EPAULE G", "left"),
         ("SHOULDER 3D", ""),
+        ("RM HOMBRO SIN GADOLINIO", ""),
+        ("MR axel sin", "left"),
+        ("IRM de l'epaule droite", "right"),
+        ("IRM epaule d'urgence", ""),
+        ("IRM de l articulation", ""),
+        ("MRI SHOULDER RE-SCAN", ""),
     ],
 )
 def test_the_side_in_a_description(tmp_path, text, side):
@@ -163,6 +179,9 @@ def test_rule_out_does_not_make_a_left_shoulders_sagittal_series_coronal(tmp_pat
     [
         [{"Laterality": "R"}, {"Laterality": "L"}],
         [named("PD FS rechts"), named("PD FS links")],
+        [named("DP FS JOELHO D"), named("DP FS JOELHO E")],
+        [named("PD RKNEE"), named("PD LKNEE")],
+        [named("PD", ProtocolName=f"KNEE {side}") for side in ("RIGHT", "LEFT")],
         [{"origin": (-80, 0, 0)}, {"origin": (90, 0, 0)}],
         [{"origin": (x, 0, 0), "Laterality": "R"} for x in (-80, 90)],
         [{"origin": (x, 0, 0), "SeriesInstanceUID": "1.2.8"} for x in (-80, 90)],
@@ -173,6 +192,17 @@ def test_a_study_of_both_knees_is_two_exams(tmp_path, sides):
     assert "both the left and the right" in refusal(info, folder)
     for seed, side in enumerate(("right", "left"), 1):
         assert np.array_equal(read_exam(folder, "sagittal", side=side)[0].numpy().T, stack(seed))
+
+
+def test_descriptions_that_disagree_state_no_side(tmp_path):
+    found = info(study(tmp_path, named("PD L", StudyDescription="KNEE RIGHT", origin=(-80, 0, 0))))
+    assert (found.identity.side, found.side_is_stated) == ("right", False)
+
+
+@pytest.mark.parametrize("tag", [{"PatientName": ("A^B", "C^D")}, {"StudyDate": ("20240101", "20240305")}])
+def test_two_patients_with_one_anonymous_uid_are_not_one_exam(tmp_path, tag):
+    [(key, values)] = tag.items()
+    assert f"differ in {key}" in refusal(info, study(tmp_path, *(PD | {key: value} for value in values)))
 
 
 def test_a_side_that_the_headers_contradict_is_refused(tmp_path):

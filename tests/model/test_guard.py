@@ -8,10 +8,10 @@ import onnxruntime
 import pytest
 import torch
 
-from mskmri import Model
 from mskmri.cli import main
 from mskmri.datasets.prepared import prepare
 from mskmri.datasets.records import Record
+from mskmri.model.trained import Model
 from tests.helpers import (
     KNEE,
     evaluate,

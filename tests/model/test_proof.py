@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from scipy.stats import mannwhitneyu
 
-from mskmri import Model, OperatingPoint
+from mskmri.model.decision import OperatingPoint
 from mskmri.model.proof import LEVEL, p_against_chance
+from mskmri.model.trained import Model
 from mskmri.training.publish import verdict
 from tests.helpers import KNEE, evaluate, infer, read_rows, refusal, train, write_arrays, write_rows
 

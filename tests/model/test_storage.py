@@ -12,10 +12,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mskmri import Model, OperatingPoint
 from mskmri.cli import main
 from mskmri.model import store
+from mskmri.model.decision import OperatingPoint
 from mskmri.model.saving import promote, set_threshold
+from mskmri.model.trained import Model
 from tests.helpers import KNEE, ROOT, SHOULDER, infer, probabilities, refusal, train
 
 
@@ -121,7 +122,7 @@ def test_saving_loading_and_changing_the_threshold_at_once(own_knee, knee, binar
 
     def change_threshold():
         for rule in ("accuracy", "sensitivity") * 10:
-            set_threshold(own_knee, lambda classes, rule=rule: OperatingPoint(classes, rule))
+            set_threshold(own_knee, operating_point=rule)
 
     def load():
         for _ in range(20):
@@ -143,7 +144,7 @@ def test_a_full_disk_gives_one_message_and_loses_nothing(knee, binary_data, tmp_
     """On a real file system that fills up at a different point of the run each time."""
     script = f"""
 import pathlib, shutil, subprocess
-from mskmri import Model
+from mskmri.model.trained import Model
 from mskmri.errors import user_error_behind
 from tests.helpers import KNEE, ROOT, train
 disk, identity, failures = pathlib.Path("{tmp_path}"), Model.in_bundle("{knee}").identity, 0

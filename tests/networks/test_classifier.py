@@ -6,6 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import mskmri
 from mskmri.baselines import WeightedSumHead
+from mskmri.networks.speed import Speed
 from tests.helpers import refusal
 
 HEADS = [
@@ -70,7 +71,7 @@ def test_the_fast_encoder_equals_timm(name, output):
                 tensor.uniform_(0.5, 1)
     plain = timm.create_model(name, **({"num_classes": 0} if output == "pooled" else {})).eval()
     plain.load_state_dict(encoder.backbone.state_dict())
-    encoder.fix_for_inference()
+    Speed(fixed=True).applied_to(mskmri.SliceClassifier(encoder, mskmri.MaxPoolHead, 2))
     slices = torch.rand(15, 1, 160, 160)
     torch.testing.assert_close(encoder(slices)[:, 0], plain((slices - mean) / std), atol=1e-4, rtol=1e-4)
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from mskmri import Model, PackedStep
+from mskmri import PackedStep
 from mskmri.cli import main
 from mskmri.config.workflows import find_bundle
 from mskmri.datasets.phantoms import write_phantoms
+from mskmri.model.trained import Model
 from mskmri.tools.compare import runner
 from mskmri.tools.compare.rows import SETS, parse_rows
 from tests.helpers import infer, probabilities, read_rows, write_arrays

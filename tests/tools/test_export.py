@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -12,15 +13,15 @@ import pytest
 import torch
 from monai.data import load_net_with_metadata
 
-import mskmri
 from mskmri.cli import main
+from mskmri.model.trained import Model
 from mskmri.tools import wheels
 from mskmri.tools.export import graphs, int8
 from tests.helpers import KNEE, OVERLAYS, ROOT, SHOULDER, infer, oblique_study, probabilities, read_rows, refusal, shell
 
 
 def test_every_file_gives_the_bundles_probabilities(bundle, tmp_path):
-    study = oblique_study(tmp_path / "study", mskmri.Model.in_bundle(bundle).plane)
+    study = oblique_study(tmp_path / "study", Model.in_bundle(bundle).plane)
     expected = infer(bundle, study, tmp_path / "out")
     untrained = KNEE if "knee" in bundle.name else SHOULDER
     for source, name in ((bundle, "model.ts"), (bundle, "model.onnx"), (untrained, "model.onnx")):
@@ -33,7 +34,7 @@ def test_the_files_run_without_mskmri_at_any_slice_count(bundle):
     script, metadata, extra = load_net_with_metadata(
         str(bundle / "models/model.ts"), more_extra_files=["inference.json", "model.json"]
     )
-    session, model = onnxruntime.InferenceSession(bundle / "models/model.onnx"), mskmri.Model.in_bundle(bundle)
+    session, model = onnxruntime.InferenceSession(bundle / "models/model.onnx"), Model.in_bundle(bundle)
     for count in (1, 17, 61):
         expected = model.network()(image := torch.rand(1, 1, count, 32, 32)).softmax(1).detach()
         np.testing.assert_allclose(script(image).softmax(1).detach(), expected, atol=1e-4)
@@ -85,10 +86,15 @@ monai.bundle.run(config_file=config, dataset_dir={str(binary_data)!r}, explain=T
     assert {"train.json", "recommended.json"} <= {path.name for path in (tmp_path / "fresh/configs").iterdir()}
 
 
+def altered(model, change):
+    change((network := model.network()).calibration)
+    (model := replace(model)).network = lambda: network
+    return model
+
+
 def test_a_file_that_disagrees_is_not_written(own_knee, monkeypatch, capsys):
-    def write_onnx(path, network, model, original=graphs.write_onnx):
-        network.calibration.bias[0] += 0.5
-        original(path, network, model)
+    def write_onnx(path, model, original=graphs.write_onnx):
+        original(path, altered(model, lambda calibration: calibration.bias[:1].add_(0.5)))
 
     monkeypatch.setattr(graphs, "write_onnx", write_onnx)
     (own_knee / "models/model.onnx").unlink()
@@ -110,9 +116,7 @@ def test_int8_is_measured_and_written_into_the_card(bundle, binary_data, graded_
 
 def test_int8_that_loses_too_much_is_refused(own_knee, binary_data, monkeypatch, capsys):
     def quantise(source, target, *_, **__):
-        model = mskmri.Model.in_bundle(own_knee)
-        (network := model.network()).calibration.scale *= -1
-        graphs.write_onnx(target, network, model)
+        graphs.write_onnx(target, altered(Model.in_bundle(own_knee), lambda calibration: calibration.scale.neg_()))
 
     monkeypatch.setattr(int8, "quantise", quantise)
     assert main(["export", str(own_knee), "--int8", "--dataset_dir", str(binary_data)]) == 1

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from mskmri import Model
+from mskmri.model.trained import Model
 from tests.helpers import KNEE, SHOULDER, infer, probabilities, train
 from tests.training.test_step import one_step, trainer_for
 

@@ -8,7 +8,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mskmri import Model, PackedStep, SliceEncoder
+from mskmri import PackedStep, SliceEncoder
+from mskmri.model.trained import Model
 from tests.helpers import (
     KNEE,
     OVERLAYS,
@@ -61,7 +62,7 @@ def test_both_bundles_learn_and_keep_their_best_epoch(bundle, binary_data, grade
 def test_the_default_knee_finds_positives_at_18_percent(tmp_path):
     labels = [int(i % 11 < 2) for i in range(88)]
     data = write_arrays(tmp_path / "data", labels, ["train"] * 44 + ["val"] * 22 + ["test"] * 22)
-    rows = evaluate(train(KNEE, data, tmp_path / "bundle", epochs=4), data, tmp_path / "out")
+    rows = evaluate(train(KNEE, data, tmp_path / "bundle", epochs=6), data, tmp_path / "out")
     assert roc_auc_score(labels[66:], probabilities(rows)[:, 1]) > 0.9
     assert np.mean([row["prediction"] == "torn" for row in rows if row["label"] == "torn"]) >= 0.75
 
@@ -108,11 +109,13 @@ def test_a_runaway_that_the_penalty_loss_hides_stops_the_run(binary_data, tmp_pa
 
 
 def test_a_frozen_backbone_embeds_each_exam_once_and_never_a_test_exam(graded_data, tmp_path, monkeypatch):
-    calls, features = [], SliceEncoder.features
-    monkeypatch.setattr(SliceEncoder, "features", lambda self, x: [calls.append(1), features(self, x)][1])
+    calls, features = [], SliceEncoder.maps
+    monkeypatch.setattr(
+        SliceEncoder, "maps", lambda self, x: [calls.extend(filter(torch.any, x)), features(self, x)][1]
+    )
     for name in ("first", "second"):
         train(SHOULDER, graded_data, tmp_path / name, freeze_backbone=True, epochs=3, cache_dir=tmp_path / "cache")
-        assert len(calls) == 18 + 18
+        assert len(calls) == sum(3 + i % 3 for i in [*range(27), *range(36, 45)])
 
 
 def test_the_loss_bound_and_the_validation_interval(binary_data, tmp_path):

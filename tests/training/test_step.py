@@ -5,6 +5,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mskmri.config.workflows import open_workflow
+from mskmri.networks.speed import Speed
 from tests.helpers import KNEE, SHOULDER, TINY
 
 
@@ -35,7 +36,7 @@ def test_sixteen_accumulated_exams_equal_one_weighted_batch(graded_data, slices_
     found = [parameter.grad.clone() for parameter in network.parameters()]
 
     network.zero_grad()
-    logits = torch.cat([network(item["image"].transpose(0, 1)[None].float()) for item in batch])
+    logits = torch.cat([network(item["image"][None].float()) for item in batch])
     weights, labels = (torch.tensor([12, 1, 5]) / 18) ** -0.5, torch.tensor([item["label"] for item in batch])
     (F.cross_entropy(logits, labels, weights, label_smoothing=0.1, reduction="sum") / 16).backward()
     torch.testing.assert_close(found, [parameter.grad for parameter in network.parameters()], atol=1e-5, rtol=1e-3)
@@ -49,7 +50,7 @@ def test_a_step_reads_no_value_back_from_the_device(bundle, binary_data):
         bundle, binary_data, batch_size=4, slices_per_pass=8, device="meta", precision=None, **plain
     )
     output = one_step(trainer, [trainer.data_loader.dataset[i] for i in range(4)])
-    assert output["loss"].is_meta and all(parameter.grad is not None for parameter in network.parameters())
+    assert output[0]["loss"].is_meta and all(parameter.grad is not None for parameter in network.parameters())
 
 
 @pytest.mark.parametrize("bundle", [KNEE, SHOULDER], ids=["knee", "shoulder"])
@@ -65,7 +66,7 @@ def test_bfloat16_autocast_gives_nearly_the_same_loss(bundle, binary_data):
         trainer, _ = trainer_for(bundle, binary_data, classes="a,b", precision=precision, batch_size=4)
         batch = [trainer.data_loader.dataset[i] for i in range(4)]
         with Types():
-            losses.append([one_step(trainer, batch)["loss"].item() for _ in range(2)])
+            losses.append([one_step(trainer, batch)[0]["loss"].item() for _ in range(2)])
     assert losses[1] == pytest.approx(losses[0], rel=0.1) and seen == {torch.float32, torch.bfloat16}
 
 
@@ -73,7 +74,7 @@ def test_bfloat16_autocast_gives_nearly_the_same_loss(bundle, binary_data):
 def test_one_compilation_serves_every_slice_count(bundle, binary_data):
     torch._dynamo.reset()
     trainer, network = trainer_for(bundle, binary_data, classes="a,b")
-    network.encoder.compile_backbone(backend=(counter := CompileCounter()))
+    Speed(compile={"backend": (counter := CompileCounter())}).applied_to(network)
     for indices in ([0], [1], [2], [0, 1, 2]):
         one_step(trainer, [trainer.data_loader.dataset[i] for i in indices])
     assert counter.frame_count == 1

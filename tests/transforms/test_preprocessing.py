@@ -94,14 +94,14 @@ def test_one_draw_moves_all_slices_alike():
 @given(st.integers(0, 1000))
 def test_augmentation_stays_within_its_ranges(seed):
     still = dict.fromkeys(("rotation", "scale", "shift", "flip", "brightness", "contrast", "reverse"), 0)
-    image, random = torch.zeros(1, 2, 100, 100), np.random.default_rng(seed)
+    image = torch.zeros(1, 2, 100, 100)
     image[0, 0, 48:52, 78:82] = 1
     torch.testing.assert_close(
-        mskmri.RandSliceAugment(**still | {"flip": 1, "reverse": 1})(image, random), image.flip(1, 3)
+        mskmri.RandSliceAugment(**still | {"flip": 1, "reverse": 1}).set_random_state(seed)(image), image.flip(1, 3)
     )
 
     def centre(**ranges):
-        moved = mskmri.RandSliceAugment(**still | ranges)(image, random)[0, 0].numpy()
+        moved = mskmri.RandSliceAugment(**still | ranges).set_random_state(seed)(image)[0, 0].numpy()
         return (np.indices(moved.shape) * moved).sum(axis=(1, 2)) / moved.sum() - 49.5
 
     assert abs(np.degrees(np.arctan2(*centre(rotation=15)))) <= 15.1

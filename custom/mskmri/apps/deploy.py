@@ -8,28 +8,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
 
-from mskmri.apps.serving import Served
 from mskmri.datasets.layouts import list_unlabelled
 from mskmri.datasets.prepared import PreparedExam, Refusal, prepare_each_side
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError, user_error_behind
 from mskmri.files import digest
-from mskmri.inference.predict import Prediction
-from mskmri.inference.runtime import open_path
+from mskmri.inference.predict import Prediction, Predictor
+from mskmri.interface import load
 from mskmri.io.walk import opened
 from mskmri.reports.dicom import Sources, heatmap_series, model_key, structured_report
 from mskmri.reports.table import PredictionWriter
 
 
 class StudyReader(Operator):
-    def __init__(self, fragment: Any, records: Sequence[Record], served: Served) -> None:
-        self.records, self.served = iter(records), served
+    def __init__(self, fragment: Any, records: Sequence[Record], predictor: Predictor) -> None:
+        self.records, self.preprocessing = iter(records), predictor.preprocessing
         super().__init__(fragment, CountCondition(fragment, len(records)), name="reader")
 
     def setup(self, spec: OperatorSpec) -> None:
@@ -39,7 +39,7 @@ class StudyReader(Operator):
         record = next(self.records)
         try:
             with opened(record.image) as path:  # a zip's headers are needed for the report, after its pixels
-                exams = prepare_each_side(self.served.preprocessing, replace(record, image=path))
+                exams = prepare_each_side(self.preprocessing, replace(record, image=path))
                 sides = [(exam, Sources(exam.info) if isinstance(exam, PreparedExam) else None) for exam in exams]
         except Exception as error:  # zipfile and pydicom have their own kinds, and one study must not stop the rest
             sides = [(Refusal.of(record, error), None)]
@@ -47,8 +47,8 @@ class StudyReader(Operator):
 
 
 class Classifier(Operator):
-    def __init__(self, fragment: Any, served: Served, explain: bool) -> None:
-        self.predict = served.explain if explain else served.predict
+    def __init__(self, fragment: Any, predictor: Predictor, explain: bool) -> None:
+        self.predict = partial(predictor, explain=explain)
         super().__init__(fragment, name="classifier")
 
     def setup(self, spec: OperatorSpec) -> None:
@@ -66,8 +66,8 @@ class Classifier(Operator):
 
 
 class ReportWriter(Operator):
-    def __init__(self, fragment: Any, served: Served, table: PredictionWriter) -> None:
-        self.model, self.table = served.model, table
+    def __init__(self, fragment: Any, predictor: Predictor, table: PredictionWriter) -> None:
+        self.model, self.table = predictor.model, table
         super().__init__(fragment, name="writer")
 
     def setup(self, spec: OperatorSpec) -> None:
@@ -99,15 +99,15 @@ class ReportWriter(Operator):
 
 
 class ExamClassification(Application):
-    def __init__(self, records: Sequence[Record], served: Served, table: PredictionWriter, explain: bool) -> None:
-        self._parts = records, served, table, explain
+    def __init__(self, records: Sequence[Record], predictor: Predictor, table: PredictionWriter, explain: bool) -> None:
+        self._parts = records, predictor, table, explain
         super().__init__(["mskmri"])
 
     def compose(self) -> None:
-        records, served, table, explain = self._parts
-        classifier = Classifier(self, served, explain)
-        self.add_flow(StudyReader(self, records, served), classifier)
-        self.add_flow(classifier, ReportWriter(self, served, table))
+        records, predictor, table, explain = self._parts
+        classifier = Classifier(self, predictor, explain)
+        self.add_flow(StudyReader(self, records, predictor), classifier)
+        self.add_flow(classifier, ReportWriter(self, predictor, table))
 
 
 def run_application(
@@ -121,20 +121,16 @@ def run_application(
 ) -> None:
     """A path that is None comes from the environment, as in a MONAI Application Package."""
     defaults = RuntimeEnv()
-    model, studies, output = (
-        Path(model or defaults.model),
-        Path(studies or defaults.input),
-        Path(output or defaults.output),
-    )
+    model, studies = Path(model or defaults.model), Path(studies or defaults.input)
     for flag, path in (("-m", model), ("-i", studies)):
         if not path.exists():
             raise UserError(f"{path}: no such file or folder. Check {flag}.")
     inside = [] if (model / "configs").exists() else list(model.glob("*/configs"))  # a package has a folder per model
-    served = Served(*open_path(inside[0].parent if len(inside) == 1 else model), accept)
-    records = list_unlabelled(studies, served.model.classes, plane=served.model.plane, series=series).checked().records
-    table = PredictionWriter(output, served.model, heatmaps=explain)
-    table.start(len(records))
-    ExamClassification(records, served, table, explain).run()
+    predictor = load(inside[0].parent if len(inside) == 1 else model, accept=accept or None).predictor
+    series = series or predictor.settings.series
+    records = list_unlabelled(studies, (), plane=predictor.model.plane, series=series).checked().records
+    table = PredictionWriter(Path(output or defaults.output), predictor.model, len(records), heatmaps=explain)
+    ExamClassification(records, predictor, table, explain).run()
     table.finish()
     table.raise_if_refused()
     if table.rows < len(records):

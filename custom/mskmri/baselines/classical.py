@@ -13,7 +13,7 @@ from torch import nn
 from mskmri import distributed
 from mskmri.errors import UserError
 from mskmri.networks.heads import masked_mean
-from mskmri.training.step import Batch, pack
+from mskmri.training.step import Batch, hand_over, pack
 
 _SEEDED = {"random_state": 0}
 CLASSIFIERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -107,13 +107,13 @@ class CollectStep:
         self.head, self._embeddings, self._labels = head, list[torch.Tensor](), list[torch.Tensor]()
 
     @torch.no_grad()
-    def __call__(self, engine: Any, batch: Batch) -> dict[str, Any]:
-        packed, labels, lengths, _ = pack(batch, engine.state.device)
+    def __call__(self, engine: Any, batch: Batch) -> list[dict]:
+        packed, labels, lengths = pack(batch, engine.state.device)
         self.head.collecting = self._embeddings
-        engine.network.eval()(packed, *lengths)
+        scores = engine.network.eval()(packed, lengths)
         self.head.collecting = None
         self._labels.append(labels)
         if engine.state.iteration % engine.state.epoch_length == 0:
             self.head.set_examples(torch.cat(self._embeddings), torch.cat(self._labels))
             self._embeddings, self._labels = [], []
-        return {"loss": 0.0, "exams": len(batch)}
+        return hand_over(engine, batch, scores[:, 0], labels, loss=0.0, counts=True)

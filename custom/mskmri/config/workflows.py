@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import shutil
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,22 +43,13 @@ def init_bundle(name: str, target: Path) -> None:
     shutil.copytree(shipped("configs"), target / "configs", copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
-def override_value(key: str, text: str) -> Any:
-    """Numbers, true, false, lists and objects as JSON. Names, paths and null, which MONAI would drop, stay text."""
-    if text != "null" and not key.endswith(
-        ("_dir", "labels", "series", "classes", "start_from", "finding", "findings", "columns")
-    ):
-        with suppress(ValueError):
-            return json.loads(text)
-    return text
-
-
 def open_workflow(bundle: Path, name: str, overlays: Sequence[Path] = (), **overrides: Any) -> Any:
     """The initialised `ConfigWorkflow` of "train", "evaluate" or "inference"."""
     from monai.bundle import create_workflow
 
     files = [str(bundle / f"configs/{name}.json"), *map(str, overlays)]
-    logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)  # about overlays that lie in another folder
+    for logger in ("monai.bundle.workflows", "monai.bundle.scripts"):  # they list every argument, and warn of overlays
+        logging.getLogger(logger).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "parsing config_file")
         return create_workflow(config_file=files, workflow_type="train" if name == "train" else "infer", **overrides)

@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class Entry:
     record: Record
     facts: Facts
     name: str  # of its pixels' file. It changes with the exam's files, so no machine's cache can serve stale ones
+    group: int = 0  # shared by the exams of one patient, and by those with the same pixels
 
 
 def save_array(path: Path, array: np.ndarray) -> None:
@@ -58,7 +59,10 @@ class ExamCache:
     """
 
     def __init__(self, preprocessing: Any, settings: Any, cache_dir: str | os.PathLike | None = None) -> None:
-        self.preprocessing, self.settings = preprocessing, digest(__version__, settings)
+        self.preprocessing, self.settings = (
+            preprocessing,
+            digest(__version__, [field.name for field in fields(Facts)], settings),
+        )
         self.folder = Path(cache_dir or platformdirs.user_cache_dir("mskmri")).expanduser() / "mskmri-cache"
         loader = getattr(preprocessing, "transforms", [preprocessing])[0]
         self._paths: Callable[[Path], list[Path]] | None = getattr(loader, "paths", None)
@@ -95,7 +99,7 @@ class ExamCache:
         log.info(f"Cache: {self.folder} ({size / 1e6:,.0f} MB). It holds patients' pixels; delete it at any time.")
 
     def pixels(self, entry: Entry) -> torch.Tensor:
-        """(1, S, H, W) in float16. An entry that is gone, or lies on another machine, is decoded again."""
+        """(1, S, H, W), mostly in float16. An entry that is gone, or lies on another machine, is decoded again."""
         if (pixels := load_array(self.folder / f"{entry.name}.npy")) is None:
             self.open()
             again = self.decode(entry.record)
@@ -114,7 +118,10 @@ class ExamCache:
             if (outdated := read_json(index)["name"]) != entry.name:
                 (self.folder / f"{outdated}.npy").unlink()
         try:
-            save_array(self.folder / f"{entry.name}.npy", exam.image.half().numpy())
+            save_array(
+                self.folder / f"{entry.name}.npy",
+                exam.image.numpy().astype(np.float16 if exam.facts.peak < 1000 else np.float32),
+            )
             write_json(index, {"name": entry.name, "facts": asdict(exam.facts)}, private=True)
         except OSError as error:
             return Refusal(record, f"it cannot be cached ({error.strerror}). Free space, or give --cache_dir.")

@@ -47,7 +47,7 @@ class Cohort:
         if set(shares) != set(SPLITS) or min(shares["train"], shares["val"]) <= 0 or shares["test"] < 0:
             raise UserError(f"split_shares needs train and val above 0 and test at 0 or more, not {dict(shares)}.")
         self.listing, self.cache, self.classes = listing, cache, list(classes)
-        self.problems, self.warnings = list(listing.problems), list[str]()
+        self.problems, self.warnings = listing.problems + listing.missing, list[str]()
         self.is_split = any(record.split for record in listing.records)
         results = cache.fill([record for record in listing.records if record.image.exists()])
         self.refusals = [result for result in results if isinstance(result, Refusal)]
@@ -61,6 +61,11 @@ class Cohort:
                 self.problems.append(f"{entry.record.where}: {NotAccepted(refused)}")
         if self.entries:
             self._name_patients()
+            patients, pixels = ([e.record.group for e in self.entries], [e.facts.fingerprint for e in self.entries])
+            for entry, group in zip(self.entries, linked_groups(patients, pixels), strict=True):
+                entry.group = group
+            if len(sizes := {tuple(entry.facts.size) for entry in self.entries}) > 1:
+                self.problems.append(f"preprocessing leaves slices of {len(sizes)} sizes; end it with ResizeSlicesd")
             self._split(seed, shares, earlier or {})
             self._find_leaks()
             self._find_missing_classes()
@@ -85,11 +90,6 @@ class Cohort:
         notes = [f"Note: {warning}." for warning in self.warnings]
         return "\n".join([f"{self.listing.source} ({self.listing.layout})", aligned(rows), *notes])
 
-    def groups(self) -> list[int]:
-        """A number for each entry, shared by exams of one patient or with the same pixels."""
-        entries = self.entries
-        return linked_groups([e.record.group for e in entries], [e.facts.fingerprint or e.name for e in entries])
-
     def _name_patients(self) -> None:
         self._from_headers = [entry for entry in self.entries if not entry.record.patient and entry.facts.patient]
         in_table = defaultdict(set)  # what other rows call the patient of a DICOM id
@@ -113,9 +113,7 @@ class Cohort:
             if self.is_split:
                 share = self.listing.validation_share or shares["val"] / (shares["train"] + shares["val"])
                 shares = {"train": 1 - share, "val": share}
-            pool = [
-                (e, group) for e, group in zip(self.entries, self.groups(), strict=True) if e.record.split != "test"
-            ]
+            pool = [entry for entry in self.entries if entry.record.split != "test"]
             _assign(pool, shares, seed, earlier)
             if earlier and 0 in self.counts("train") + self.counts("val"):
                 _assign(pool, shares, seed, {})
@@ -152,10 +150,9 @@ class Cohort:
             self.warnings.append(f"some exams are duplicates within a split, and count twice: {some(copies)}")
 
     def _find_missing_classes(self) -> None:
-        groups = self.groups()
         for number, name in enumerate(self.classes):
             lacking = [split for split in SPLITS if not self.counts(split)[number]]
-            own = [group for entry, group in zip(self.entries, groups, strict=True) if entry.record.label == number]
+            own = [entry.group for entry in self.entries if entry.record.label == number]
             if needed := [split for split in lacking if split != "test"]:
                 self.problems.append(
                     f"the class {name} is missing from {' and '.join(needed)}: it has {len(own)} readable exams of "
@@ -171,19 +168,15 @@ class Cohort:
         return " (many exams share one DICOM PatientID: if it is a placeholder, add a patient_id column)"
 
 
-def _assign(
-    pool: Sequence[tuple[Entry, int]], shares: Mapping[str, float], seed: int, earlier: Mapping[str, str]
-) -> None:
-    """Split the (entry, group) pairs. A group with a known exam stays where that was, in training before all else."""
-    known = [
-        (earlier[e.facts.fingerprint], group) for e, group in pool if shares.get(earlier.get(e.facts.fingerprint, ""))
-    ]
-    pinned = {group: split for split, group in sorted(known, key=lambda pair: -SPLITS.index(pair[0]))}
-    present = {(pinned[group], entry.record.label or 0) for entry, group in pool if group in pinned}
-    free = [(entry.record.label or 0, group) for entry, group in pool if group not in pinned]
-    parts = iter(stratified_split([label for label, _ in free], [group for _, group in free], shares, seed, present))
-    for entry, group in pool:
-        entry.record.split = pinned.get(group) or next(parts)
+def _assign(pool: Sequence[Entry], shares: Mapping[str, float], seed: int, earlier: Mapping[str, str]) -> None:
+    """A group with a known exam stays where that was, in training before all else."""
+    known = [(earlier.get(entry.facts.fingerprint), entry.group) for entry in pool]
+    pinned = {group: split for split in reversed(SPLITS) if shares.get(split) for was, group in known if was == split}
+    present = {(pinned[entry.group], entry.record.label or 0) for entry in pool if entry.group in pinned}
+    free = [entry for entry in pool if entry.group not in pinned]
+    parts = iter(stratified_split([e.record.label or 0 for e in free], [e.group for e in free], shares, seed, present))
+    for entry in pool:
+        entry.record.split = pinned.get(entry.group) or next(parts)
 
 
 def fit_for_training(cohort: Cohort) -> Cohort:
@@ -191,5 +184,4 @@ def fit_for_training(cohort: Cohort) -> Cohort:
     raise_problems(cohort.listing.source or "", cohort.problems)
     if cohort.entries:
         log.info(cohort.summary())
-        cohort.cache.report()
     return cohort

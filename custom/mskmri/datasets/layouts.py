@@ -30,13 +30,14 @@ class Listing:
     layout: str = "table"
     records: list[Record] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)  # the problems that are only an exam not being there
     validation_share: float | None = None  # where a paper fixes it
     split: str = "all"  # the one that `records` has been narrowed to
 
     def checked(self) -> Listing:
         if self.source is None:
             raise UserError("no dataset was given. Add --dataset_dir with the folder of your exams.")
-        tables.raise_problems(self.source, self.problems)
+        tables.raise_problems(self.source, self.problems + self.missing)
         return self
 
 
@@ -49,7 +50,7 @@ def list_dataset(
     columns: Mapping[str, str] | None = None,
     plane: str = "sagittal",
     task: str = "acl",
-    series: object = None,
+    series: str | None = None,
 ) -> Listing:
     """The labelled exams of a dataset. With neither `dataset_dir` nor `labels` it is empty.
 
@@ -75,9 +76,9 @@ def list_dataset(
     return listing
 
 
-def _name_series(records: list[Record], series: object) -> list[Record]:
-    for record in records if series is not None else ():
-        record.series = record.series or str(series)
+def _name_series(records: list[Record], series: str | None) -> list[Record]:
+    for record in records:
+        record.series = record.series or series
     return records
 
 
@@ -89,12 +90,12 @@ def list_unlabelled(
     label_map: Mapping[Any, Any] | None = None,
     columns: Mapping[str, str] | None = None,
     plane: str | None = None,
-    series: object = None,
+    series: str | None = None,
 ) -> Listing:
     """The exams to predict: the rows of a table, or everything at or under `dataset_dir`."""
     root = Path(dataset_dir or ".")
     if (labels is not None or root.suffix.lower() in sheets.TABLE_SUFFIXES) and (table := find_table(root, labels)):
-        records, problems = tables.read_table(table, Labels(classes, label_map), columns, strict=False)
+        records, problems, _ = tables.read_table(table, Labels(classes, label_map), columns, strict=False)
         _name_sides(records)
         return Listing(table, "table", _name_series(records, series), problems)
     return Listing() if dataset_dir is None else Listing(root, "exams", _name_series(exams_in(root, plane), series))
@@ -148,7 +149,7 @@ def _add(listing: Listing, record: Record, parse: Labels, label: str) -> None:
     except UserError as error:
         listing.problems.append(f"{record.where}: {error}")
     if not record.image.exists():
-        listing.problems.append(f"{record.where}: {tables.MISSING}: {record.image}; download or unpack it again")
+        listing.missing.append(f"{record.where}: no such file: {record.image}; download or unpack it again")
     listing.records.append(record)
 
 

@@ -15,9 +15,10 @@ from monai.data import Dataset
 
 from mskmri import distributed
 from mskmri.datasets.records import Record
-from mskmri.errors import Cause, Objection, user_error_behind
-from mskmri.io.geometry import SIDES, spacings
+from mskmri.errors import Cause, Objection, UserError, user_error_behind
+from mskmri.io.geometry import SIDES, axis_along, spacings
 from mskmri.io.volume import BothSides, ExamInfo, Identity
+from mskmri.transforms.slices import fingerprint
 
 _FOLDERS = re.compile(r"""(?<![^\s'"(])(?:[A-Za-z]:)?[/\\](?:[^\s/\\'"]+[/\\])+""")
 
@@ -27,6 +28,8 @@ class Facts:
     """What audits and the guard need to know of an exam, as plain JSON. Lengths are in millimetres."""
 
     lengths: list[int]  # the slice count of each plane
+    size: list[int]  # of a slice
+    peak: float  # the largest size of a value
     fingerprint: str = ""
     series: str = ""
     contrasts: list[str] = field(default_factory=list)
@@ -48,11 +51,13 @@ class Facts:
         return self.lengths[0]
 
     @classmethod
-    def of(cls, info: ExamInfo, lengths: Sequence[int]) -> Facts:
+    def of(cls, info: ExamInfo, image: torch.Tensor, lengths: Sequence[int] = ()) -> Facts:
         planes = [info, *info.others]
         facts = cls(
-            list(lengths),
-            info.fingerprint,
+            list(lengths or image.shape[1:2]),
+            list(image.shape[2:]),
+            max(abs(float(end)) for end in image.aminmax()),
+            info.fingerprint or fingerprint(image[0].cpu().numpy()),
             " | ".join(plane.series for plane in planes if plane.series),
             contrasts=list(dict.fromkeys(plane.contrast for plane in planes if plane.contrast)),
             roles=[str(plane.role) for plane in planes if plane.role],
@@ -71,10 +76,17 @@ class Facts:
 @dataclass
 class PreparedExam:
     record: Record
-    image: torch.Tensor  # (1, slice, row, column), several planes end to end
+    image: torch.Tensor  # (1, slice, row, column); several planes follow each other
     affine: np.ndarray  # of `image`
     info: ExamInfo
     facts: Facts
+
+    @property
+    def shown(self) -> np.ndarray:
+        """The first plane's slices in [0, 1], whatever scale preprocessing gave them."""
+        slices = self.image[0, : self.facts.slices].numpy()
+        low, high = min(0, slices.min()), max(1, slices.max())
+        return (slices - low) / (high - low)
 
     @property
     def inputs(self) -> tuple[torch.Tensor, ...]:
@@ -109,7 +121,11 @@ def prepare(preprocessing: Callable, record: Record) -> PreparedExam | Refusal:
         return Refusal.of(record, cause)
     image = item["image"]
     info = image.meta.get("exam") or ExamInfo(has_geometry=False)
-    facts = Facts.of(info, item.get("lengths") or [image.shape[1]])
+    if info.display and axis_along(image.affine.numpy(), info.display.affine[:3, 0]) != 0:
+        raise UserError(
+            "preprocessing moves the slices off the first axis after OrientSlicesd. Put that step before it."
+        )
+    facts = Facts.of(info, image.as_tensor(), item.get("lengths", ()))
     return PreparedExam(record, image.as_tensor(), image.affine.numpy(), info, facts)
 
 

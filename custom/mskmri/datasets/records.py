@@ -68,7 +68,9 @@ class Record:
 
 def split_named(value: str) -> str | None:
     """The split that `Training`, `test set` or `hold-out` means."""
-    text = re.sub(r" ?(set|data|cohort|split|group)$|^(internal|external) ", "", vocabulary.plain(value))
+    text = re.sub(
+        r" ?(set|data|s?daten|cohort|split|group)$|^(in|ex)ternal | (in|ex)ternal$", "", vocabulary.plain(value)
+    )
     return next(iter(vocabulary.meanings(text, _SPLIT_SPELLINGS, before="^", after="$")), None)
 
 

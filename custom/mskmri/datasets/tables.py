@@ -18,16 +18,22 @@ from mskmri.io.discovery import Found, find_exams
 from mskmri.io.formats import READERS
 from mskmri.spelling import canonical
 
-MISSING = "no such file or folder"
 _NO_COLUMN = "none"  # in --columns
 _PATIENT_COLUMN = re.compile(
-    r"mrn|pid|(anon|anonymi[sz]ed|pseudo|research|id|no)?"
-    r"(pat|pt|patient|patienten|paciente|paziente|subj|subject|participant|person)(id|no|nr|num|number|nummer|code|key)?"
+    r"pid|.*mrn|(hospital|nhs|medicalrecord|chart)(id|no|nr|num|number)|"
+    r"(anon|anonymi[sz]ed|pseudo|research|(id|no|nr|numero|code)(du|de|del|do)?)?"
+    r"(pat|pt|patient|patienten|paciente|paziente|subj|subject|participant|person)"
+    r"(u?id|no|nr|num|number|nummer|code|key|hash|identifier)?(anon\w*|pseudo\w*)?"
 )
-_SPLIT_COLUMN = re.compile(r".*split|partition|(is|in)(test|train|training|val|validation)(set)?|testset|h[oe]ldout")
-_ROUNDED = re.compile(r"(?i)\d([.,]\d+)?E\+\d+")  # as a spreadsheet shows a long number
+_SPLIT_COLUMN = re.compile(r".*split|partition|(is|in|train)?(test|train|training|val|validation)(set)?|h[oe]ldout")
+_FEW_VALUES = 6  # a column of notes has more
+_ROUNDED = re.compile(r"(?i)\d[.,]\d+E\+?\d+|\dE\+\d+|#+|#(REF|VALUE|NUM|NULL|DIV/0)!|#NAME\?")
 _DITTO = {'"', "''", "\u201d", "\u3003", "ditto", "dito", "idem", "same", "same as above"}
 _NOT_AVAILABLE = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-", "?"}
+
+
+class Missing(UserError):
+    """A row's exam is not there. Evaluation gives it a row, and goes on."""
 
 
 class _Locator:
@@ -68,7 +74,7 @@ class _Locator:
         if len(matches) > 1:
             raise UserError(f"it could mean {' or '.join(sorted(m.name for m in matches))}; write the whole name")
         if not matches:
-            raise UserError(f"{MISSING}: {path}; paths are relative to the table")
+            raise Missing(f"no such file or folder: {path}; paths are relative to the table")
         return matches[0]
 
 
@@ -79,6 +85,7 @@ def _split_column(path: Path, rows: Rows, taken: set[str]) -> str | None:
         values = [cells.get(key, "") for _, cells in rows]
         splits = [split_named(value) for value in values if value]
         holds_splits = bool({"val", "test"} & set(splits)) and splits.count(None) <= len(splits) / 2
+        holds_splits |= len(set(values)) <= _FEW_VALUES and any(re.match("(?i)train|test", text) for text in values)
         if splits and (holds_splits or _SPLIT_COLUMN.fullmatch(key)):
             found[tuple(map(split_named, values))] = key
     if len(found) > 1:
@@ -95,9 +102,11 @@ def _keys(path: Path, rows: Rows, columns: Mapping[str, str], *, strict: bool) -
     keys = {column: column_key(columns.get(column, column)) for column in COLUMNS}
     keys = {column: key for column, key in keys.items() if key in present}
     others = [key for key in present if key not in keys.values()]
-    patients = sorted((key for key in others if _PATIENT_COLUMN.fullmatch(key)), key=lambda key: "id" not in key)
-    if patients and "patient_id" not in keys | dict(columns):  # passing over it would split a patient without a word
-        keys["patient_id"] = patients[0]
+    patients = sorted(
+        (key for key in others if _PATIENT_COLUMN.fullmatch(vocabulary.plain(key))), key=lambda key: "id" not in key
+    )
+    if patients and "patient_id" not in keys | dict(columns):  # or a patient could lie in two splits
+        keys["patient_id"] = min(patients, key=lambda key: "id" not in key)
     if strict and "split" not in keys | dict(columns) and (split := _split_column(path, rows, set(keys.values()))):
         keys["split"] = split
     return keys
@@ -106,8 +115,8 @@ def _keys(path: Path, rows: Rows, columns: Mapping[str, str], *, strict: bool) -
 def _patient(cell: str) -> str | None:
     if _ROUNDED.fullmatch(cell):
         raise UserError(
-            f"a spreadsheet has rounded the patient id to {cell}, which merges patients; format the column as text and "
-            "enter the ids again"
+            f"a spreadsheet has rounded or lost the patient id, leaving {cell}, which merges patients; format the "
+            "column as text and enter the ids again"
         )
     if cell.casefold() in _DITTO:
         raise UserError("the patient id is a ditto mark; write it out")
@@ -115,15 +124,15 @@ def _patient(cell: str) -> str | None:
 
 
 def _side(cell: str) -> str | None:
-    named = vocabulary.meanings(vocabulary.plain(cell), vocabulary.SIDES)
-    named = named or vocabulary.meanings(vocabulary.plain(cell), vocabulary.SHORT_SIDES, before="^", after="$")
+    named = vocabulary.meanings(text := vocabulary.plain(cell), vocabulary.SIDES) or ["left"] * (text == "sin")
+    named = named or vocabulary.meanings(text, vocabulary.SHORT_SIDES, before="^", after="$")
     return named[0] if len(named) == 1 else None
 
 
 def read_table(
     path: Path, labels: Labels, columns: Mapping[str, str] | None, *, strict: bool
-) -> tuple[list[Record], list[str]]:
-    """A table's records, and its problems by row. Without `strict`, labels are optional and missing files are kept."""
+) -> tuple[list[Record], list[str], list[str]]:
+    """A table's records, its problems and its missing exams, by row. Without `strict`, labels are optional."""
     columns = dict(columns or {})
     if unknown := sorted(set(columns) - set(COLUMNS)):
         raise UserError(f"--columns names {', '.join(unknown)}; the choices are {', '.join(COLUMNS)}.")
@@ -142,7 +151,7 @@ def read_table(
             advice = f"; if the column {keys['split']} is no split, give --columns split={_NO_COLUMN}"
             raise UserError(f"{error}{advice if keys['split'] != 'split' else ''}") from None
 
-    records, problems = [], []
+    records, problems, missing = [], [], []
     for number, cells in rows:
         value = defaultdict(str, {column: cells.get(key, "") for column, key in keys.items()})
         if strict and is_datalist and not value["label"] and value["split"].startswith("test"):
@@ -168,6 +177,8 @@ def read_table(
         for attribute, parse, cell in steps:
             try:
                 setattr(record, attribute, parse(cell))
+            except Missing as error:
+                missing += [f"{record.where}: {error}"] if strict else []
             except UserError as error:
                 faults += [str(error)] if strict else []
         if value["study_uid"] and value["image"] and record.image.is_dir():
@@ -175,7 +186,7 @@ def read_table(
         problems += [f"{record.where}: {fault}" for fault in faults]
         records.append(record)
     _find_in_shared_folders(records, locate)
-    return records, problems
+    return records, problems, missing
 
 
 def _find_in_shared_folders(records: Sequence[Record], locate: _Locator) -> None:

@@ -2,52 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import numpy as np
 import torch
 from monai.inferers import SimpleInferer
-from monai.transforms import Activationsd
 
-from mskmri import distributed
+from mskmri.config.settings import EVALUATE, Settings
 from mskmri.datasets.prepared import PreparedExam, Refusal
 from mskmri.datasets.records import Record
-from mskmri.errors import NotAccepted
+from mskmri.errors import Cause, NotAccepted, UserError
+from mskmri.inference.explain.explainer import Explainer, Explanation
+from mskmri.inference.runtime import runnable
+from mskmri.inference.selection import Overlap
 from mskmri.io.volume import Identity
+from mskmri.model.building import require_repeatable
 from mskmri.model.guard import Guard, assess
 from mskmri.model.trained import Model
 
 DECIMALS = 8  # of a probability in predictions.csv. Decisions and metrics come from the same rounded numbers
 UNREADABLE, OVERLAP = "unreadable", "overlap"  # the causes of a refusal that `--accept` does not lift
-
-
-@dataclass
-class Explanation:
-    """Where a prediction came from. For a model of several planes, it covers the first."""
-
-    exam: PreparedExam
-    method: str
-    target: int  # the class that is explained
-    maps: np.ndarray  # (S, H, W) on the network's input, in [0, 1], with one scale for all slices
-    curve: np.ndarray | None = None  # the T-distribution's weights, which sum to 1
-
-    @property
-    def slices(self) -> np.ndarray:
-        return self.exam.image[0, : len(self.maps)].numpy()
-
-    @property
-    def relevance(self) -> np.ndarray:
-        """Each slice's share of the map."""
-        totals = self.maps.sum(axis=(1, 2), dtype=float)
-        return totals / (totals.sum() or 1)
-
-
-class Explains(Protocol):
-    network: Any
-
-    def __call__(self, exam: PreparedExam, target: int | None = None) -> tuple[Any, Explanation]: ...
 
 
 @dataclass
@@ -75,31 +50,28 @@ class Prediction:
 
 
 class Predictor:
-    """Scores exams with `network` and decides by the model's threshold, unless the model's guard refuses them.
+    """Scores exams and decides by the model's threshold, unless the model's guard refuses them.
 
-    Args:
-        accept: the causes for which an exam gets a note instead of a refusal.
-        overlap: returns the reason, if there is one, why an exam must not count in an evaluation.
+    An evaluation also scores an unproven model's exams, and refuses those that the model has seen.
     """
 
     def __init__(
-        self,
-        model: Model,
-        network: Callable,
-        device: torch.device | str = "cpu",
-        *,
-        accept: Collection[str] | None = None,
-        inferer: Callable | None = None,
-        postprocessing: Callable | None = None,
-        explainer: Explains | None = None,
-        overlap: Callable[[PreparedExam], str | None] | None = None,
+        self, settings: Settings, model: Model, preprocessing: Callable, inferer: Callable, postprocessing: Callable
     ) -> None:
-        self.model, self.network, self.device, self.explainer = model, network, device, explainer
-        self.guard, self.overlap = model.guard(accept), overlap
-        self.inferer = SimpleInferer() if inferer is None or isinstance(inferer, Guard) else inferer
-        self.postprocessing = postprocessing or Activationsd("pred", softmax=True, dim=-1)
+        self.settings, self.model, self.preprocessing = settings, model, require_repeatable(preprocessing)
+        self.inferer, self.postprocessing = SimpleInferer() if isinstance(inferer, Guard) else inferer, postprocessing
+        is_evaluation = settings.workflow is EVALUATE
+        self.guard = model.guard([*settings.accept, Cause.UNPROVEN] if is_evaluation else settings.accept)
+        self.overlap = Overlap(model, settings.split) if is_evaluation and not settings.allow_overlap else None
+        self.network = runnable(model, settings.model, settings.device)
+        self.explainer = Explainer(model, self.network, settings.explain_method)
 
-    def __call__(self, exam: PreparedExam | Refusal) -> Prediction:
+    def require_ready(self) -> Predictor:
+        self.model.require_trained()
+        self.guard.require_proven()
+        return self
+
+    def __call__(self, exam: PreparedExam | Refusal, *, explain: bool = False) -> Prediction:
         self.model.require_trained()
         record = exam.record
         if isinstance(exam, Refusal):
@@ -110,7 +82,7 @@ class Predictor:
             return result.refused(reason, [OVERLAP])
 
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 moves the third decimal
-            if self.explainer and self.explainer.network is self.network:
+            if explain and self.explainer.network is self.network:
                 (logits, unfamiliarity), result.explanation = self.explainer(exam)
             else:
                 logits, unfamiliarity = self._infer(exam)
@@ -122,8 +94,10 @@ class Predictor:
         probabilities = np.asarray(self.postprocessing({"pred": logits[0].cpu()})["pred"], dtype=float).round(DECIMALS)
         if not np.isfinite(probabilities).all():
             return result.refused("the network's output is not a number. Train the model again.")
+        if probabilities.shape != (len(self.model.classes),) or not np.isclose(probabilities.sum(), 1):
+            raise UserError("postprocessing must leave probabilities. Give a metric's own as evaluator#postprocessing.")
         result.probabilities, result.predicted = probabilities, int(self.model.decision(probabilities))
-        if self.explainer and result.explanation is None:
+        if explain and result.explanation is None:
             result.explanation = self.explainer(exam, result.predicted)[1]
         return result
 
@@ -138,9 +112,4 @@ class Predictor:
             return logits
 
         image, *lengths = exam.inputs
-        return self.inferer(image.to(self.device), network, *lengths), distances[0]
-
-    def step(self, _: Any, exams: Sequence[PreparedExam | Refusal]) -> list[Prediction]:
-        """An evaluator's `iteration_update`. Under `torchrun`, the first process gets every process's predictions."""
-        shares = distributed.gather([self(exam) for exam in exams])
-        return [prediction for share in shares for prediction in share] if distributed.rank() == 0 else []
+        return self.inferer(image.to(self.settings.device), network, *lengths), distances[0]

@@ -15,7 +15,8 @@ from torch import nn
 
 from mskmri.errors import UserError
 from mskmri.model.description import Description
-from mskmri.model.trained import Model
+from mskmri.model.trained import Model, check_bundle
+from mskmri.networks.speed import Speed
 
 DESCRIPTION = "model.json"  # its name inside an exported file
 
@@ -79,7 +80,7 @@ def open_model(bundle: str | os.PathLike | None, file: str | os.PathLike | None 
         return Model.in_bundle(bundle or ".")
     path = _find(file, bundle)
     exported = Model(Description.from_json(embedded_description(path), path))
-    if bundle is None or not (current := Model.in_bundle(bundle)).is_trained:
+    if not bundle or not (current := Model.in_bundle(bundle)).is_trained:
         return exported
     if current.identity != exported.identity:
         raise UserError(
@@ -90,12 +91,12 @@ def open_model(bundle: str | os.PathLike | None, file: str | os.PathLike | None 
     return current
 
 
-def open_path(path: str | os.PathLike) -> tuple[Model, Path | None]:
-    """The model in a bundle or an exported file, and that file. A file inside a bundle must match the bundle."""
-    if not (path := Path(path)).is_file():
-        return Model.in_bundle(path), None
-    bundle = path.resolve().parents[1] if path.resolve().with_name(DESCRIPTION).exists() else None
-    return open_model(bundle if bundle and path.resolve().parent.name == "models" else None, path), path
+def bundle_and_file(path: Path) -> tuple[Path | None, Path | None]:
+    """What `path` is: a bundle, an exported file, or a file in its bundle's `models/`."""
+    if not path.is_file():
+        return check_bundle(path), None
+    folder = path.resolve().parent
+    return folder.parent if folder.name == "models" and (folder / DESCRIPTION).exists() else None, path
 
 
 def _load_torchscript(path: Path, device: torch.device | str) -> Any:
@@ -111,7 +112,4 @@ def runnable(model: Model, file: str | os.PathLike | None = None, device: torch.
     if file is not None:
         path = _find(file, model.bundle)
         return OnnxNetwork(path) if path.suffix == ".onnx" else _load_torchscript(path, device)
-    network = model.network()
-    for encoder in network.encoders():
-        encoder.fix_for_inference()
-    return network.requires_grad_(False).to(device)
+    return Speed(fixed=True).applied_to(model.network().requires_grad_(False).to(device))

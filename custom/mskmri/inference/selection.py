@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mskmri.config.settings import Kept, keys_kept
 from mskmri.console import log
 from mskmri.datasets.layouts import Listing, find_table, list_dataset
 from mskmri.datasets.prepared import PreparedExam, prepare
 from mskmri.datasets.records import SPLITS, Record
-from mskmri.datasets.tables import MISSING
 from mskmri.errors import UserError
 from mskmri.files import file_sha256
 from mskmri.model.trained import Model
@@ -23,36 +23,26 @@ _SAMPLE = 3  # exams whose pixels are compared, to tell the training cohort from
 def list_for_evaluation(
     model: Model,
     dataset_dir: str | os.PathLike | None,
-    *,
     labels: str | Path | None = None,
     split: str = "test",
-    label_map: Mapping[Any, Any] | None = None,
-    columns: Mapping[str, str] | None = None,
-    series: object = None,
+    **reading: Any,
 ) -> Listing:
     """The exams of one split, or every exam of a cohort that has no splits and is not the training cohort.
 
-    The training table is found and read as it was in training, unless these arguments say otherwise.
+    The training table is found and read as it was in training, unless `reading` says otherwise.
     """
-    if split not in (*SPLITS, "all"):
-        raise UserError(f"the split {split!r} is not one of {', '.join(SPLITS)}, all.")
     if not model.is_trained or (dataset_dir is None and labels is None):
         return Listing()
     root, stored = Path(dataset_dir or "."), model.dataset
     if labels is None and stored.get("sha256") and (root / Path(stored["source"]).name).is_file():
         labels = Path(stored["source"]).name
-    reading: dict[str, Any] = {"label_map": label_map, "columns": columns, "series": series}
     table = find_table(root, labels)
-    if stored and (
-        (str(table.resolve()) == stored["source"] or file_sha256(table) == stored["sha256"])
-        if table
-        else Path(stored["source"]).is_relative_to(root.resolve())
-    ):
-        reading = {key: value or stored[key] for key, value in reading.items()}
+    if stored and _is_training_source(table or root, stored):
+        reading = {key: reading.get(key) or stored.get(key) for key in keys_kept(Kept.TABLE)}
     listing = list_dataset(
         root, model.classes, labels=labels, plane=model.plane, task=model.settings["task"], **reading
     )
-    listing.problems = [p for p in listing.problems if MISSING not in p]  # a missing exam gets its row, as refused
+    listing.missing = []  # each gets its row, as refused
 
     if all(record.split != "val" for record in listing.records):
         _apply_saved_split(model, listing.records)
@@ -64,6 +54,12 @@ def list_for_evaluation(
     elif split != "all":
         log.info(f"{listing.source} has no splits and is not the training cohort, so all of it is evaluated.")
     return listing
+
+
+def _is_training_source(path: Path, stored: Mapping[str, Any]) -> bool:
+    return Path(stored["source"]).is_relative_to(path.resolve()) or (
+        path.is_file() and file_sha256(path) == stored["sha256"]
+    )
 
 
 def _apply_saved_split(model: Model, records: list[Record]) -> None:

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from mskmri.errors import UserError, user_error_behind
+from mskmri.errors import Cause, Objection, UserError, user_error_behind
 from mskmri.io import formats, geometry
 from mskmri.io.dicom.files import looks_like_dicom
 from mskmri.io.dicom.pixels import read_stack
 from mskmri.io.dicom.stacks import find_stacks
 from mskmri.io.series.choice import SeriesRules, choose_series, describe, sides_in, tie
-from mskmri.io.volume import BothSides, Identity, Unreadable, Volume
+from mskmri.io.series.completeness import blanked
+from mskmri.io.volume import BothSides, Grid, Identity, Unreadable, Volume
 from mskmri.io.walk import files_in, opened
 
 
@@ -62,7 +63,7 @@ def read_exam(
         voxels, info = volume.voxels, volume.info
         if plane and info.has_geometry and info.slice_axis is None:
             info.slice_axis, info.notes = geometry.slice_axis(volume.affine, voxels.shape, plane, oblique=rules.oblique)
-        info.plane = plane
+        info.plane, info.grid, info.is_as_read = plane, Grid(voxels.shape, volume.affine), True
     return MetaTensor(torch.from_numpy(voxels)[None], affine=torch.from_numpy(volume.affine), meta={"exam": info})
 
 
@@ -118,7 +119,7 @@ def _read_study(
         raise (BothSides if isinstance(error, BothSides) else Unreadable)(str(error), identity) from None
     info = volume.info
     info.contrast, info.role, info.slice_axis = chosen.contrast, chosen.role, chosen.slice_axis
-    info.notes, info.objections = chosen.notes, chosen.objections(rules)
+    info.notes, info.objections = chosen.notes, info.objections + chosen.objections(rules)
     info.identity, info.side_is_stated = identity._replace(side=side or chosen.side or ""), chosen.side_is_stated
     return volume
 
@@ -156,8 +157,12 @@ def _check(volume: Volume) -> None:
     if not np.isfinite(volume.affine).all() or abs(np.linalg.det(volume.affine[:3, :3])) < 1e-9:
         raise UserError("its voxel size or orientation is invalid. Convert it again from DICOM")
     volume.voxels = voxels = voxels.astype(np.float32, copy=False)
-    low, high = voxels.min(), voxels.max()
+    layers = np.moveaxis(voxels, int(np.argmax(np.abs(voxels.strides))), 0)  # as the file has them
+    lows, highs = layers.min(axis=(1, 2)), layers.max(axis=(1, 2))
+    low, high = lows.min(), highs.max()
     if not (np.isfinite(low) and np.isfinite(high)):
         raise UserError("it has NaN or infinite voxels. Replace them, or convert the exam again")
     if low == high:
         raise UserError(f"it is constant (every voxel is {low:g}). Export the exam again")
+    if sign := blanked(layers, lows == highs):
+        volume.info.objections.append(Objection(Cause.INCOMPLETE, f"{sign}, as after an interrupted copy"))

@@ -128,10 +128,14 @@ def unconfirmed(plane: str) -> str:
     return f"oblique slices of an unknown side, taken as {plane} because they are the only ones given"
 
 
-def to_display(voxels: np.ndarray, affine: np.ndarray, plane: str, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    """Permute and flip to (slice, row, column) as displayed. Returns a view and its affine."""
+def axis_along(affine: np.ndarray, direction: np.ndarray) -> int:
+    return int(np.abs(direction @ (affine[:3, :3] / spacings(affine))).argmax())
+
+
+def to_display(voxels: np.ndarray, affine: np.ndarray, display: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """Permute and flip to (slice, row, column) as in a `DISPLAY`. Returns a view and its affine."""
     directions = affine[:3, :3] / spacings(affine)
-    agreement = DISPLAY[plane] @ directions  # (display axis, array axis)
+    agreement = display @ directions  # (display axis, array axis)
     column, row = sorted({0, 1, 2} - {axis}, key=lambda other: abs(agreement[1, other]))
     index = np.zeros((4, 4))
     index[3, 3] = 1

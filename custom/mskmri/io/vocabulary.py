@@ -1,6 +1,7 @@
 """The words in DICOM headers: Siemens, GE, Philips, Canon, Fujifilm (Hitachi) and Esaote, in the languages of Europe.
 
 An entry is a word or a phrase, in lower case and without accents. `*` stands for any further letters or digits.
+A few have a regular expression's `$` or look-around.
 """
 
 from __future__ import annotations
@@ -26,9 +27,10 @@ class Role(StrEnum):
 
 
 BODY_PARTS = {
-    "knee": "knee*, aaknee*, knie*, genou*, rodilla*, ginocchi*, joelho*, kolan*, kolen*, kna, knaled*, knae*, kne, "
-    "polvi, polven, terd*, genunchi*, gonato*, diz, menisc*, menisk*, patell*, acl, vkb, lca, cruciate, kreuzband*",
-    "shoulder": "shoulder*, aashoulder*, shldr, schulter*, epaule*, hombro*, spalla, spalle, ombro*, schouder*, bark, "
+    "knee": "*knee*, knie*, genou*, rodilla*, ginocchi*, joelho*, kolan*, kolen*, kna, knaled*, knae*, kne, "
+    "polvi, polven, terd*, genunchi*, gonato*, γονατ*, колен*, diz, "
+    "menisc*, menisk*, patell*, acl, vkb, lca, cruciate, kreuzband*",
+    "shoulder": "*shoulder*, плеч*, shldr, schulter*, epaule*, hombro*, spalla, spalle, ombro*, schouder*, bark, "
     "barku, barkow*, ramen*, axel, axelled*, skulder*, olkapa*, vall, umar, omuz, rotator*, supraspin*, glenohum*",
     "hip": "hip, hips, aahip*, hufte*, huefte*, huft*, hueft*, hanche*, cadera*, anca, anche, quadril, heup*, biodr*, "
     "hoft*, lonk*, kycel*",
@@ -40,12 +42,16 @@ BODY_PARTS = {
     "albue*",
     "wrist": "wrist*, handgelenk*, poignet*, muneca*, polso, polsi, punho*, pols, nadgarst*, handled*, ranne",
     "hand": "hand, hands, mano, mao, finger*, thumb*, daumen, doigt*, dedo*, dito, vinger*",
+    "leg": "thigh*, calf, femur, lower leg, tib fib, oberschenkel*, unterschenkel*, cuisse*, muslo*, coscia, coxa",
+    "arm": "humerus, forearm*, upper arm, oberarm*, unterarm*, avant bras, antebrazo*, avambraccio",
+    "whole body": "wholebody, whole body, ganzkorper*, corps entier",
     "brain": "brain*, head, aahead*, skull, cranium, orbit*, pituitary, iac, kopf, hirn*, gehirn*, schadel*, "
     "schaedel*, cerebr*, cerveau, crane, craneo, cranio, encefal*, encephal*, hersen*, schedel, glowa, glowy, mozg*, "
-    "hjarna, hjerne*",
-    "neck": "neck, hals, cou, cuello, collo, pescoco, tmj",
+    "hjarna, hjerne*, головн*, мозг*, εγκεφαλ*",
+    "neck": "neck, headneck, hals, cou, cuello, collo, pescoco, tmj",
     "spine": "*spine, spinal, lumbar, lumbal*, lombar*, lombaire, cervical*, hws, bws, lws, *wirbels*, rachis, "
-    "rachide, columna, coluna, colonna, wervelkolom, lwk, cwk, kregoslup*, landrygg*, sacroiliac",
+    "rachide, columna, coluna, colonna, wervelkolom, lwk, cwk, kregoslup*, landrygg*, sacroiliac, "
+    "sijoint, sacrum, coccyx, позвоноч*",
     "chest": "chest, thorax, torax, torace, heart, cardiac, herz, coeur, corazon, cuore",
     "breast": "breast*, mamma*, sein, seins, mama, mamas, borst",
     "abdomen": "abdom*, addome, liver, leber, foie, higado, fegato, kidney*, niere*, pancrea*, mrcp, oberbauch",
@@ -53,15 +59,17 @@ BODY_PARTS = {
 }
 SIDES = {
     "left": "left, lt, lft, l, links, linke*, gauche, izq*, izda, izdo, sinistr*, sx, esq*, lewy, lewe*, lewa, "
-    "vanster, venstre, vasen, vasemman, levy, leve, stang*",
+    "vanster, venstre, vasen, vasemman, levy, leve, stang*, лев*, lknee, ltknee, lshoulder, ltshoulder, "
+    "kna* sin, kne sin, axel* sin, skulder* sin, genu* sin, ginocchio sin, spalla sin",  # in Spanish, sin is "without"
     "right": "right, rt, rgt, r, rechts, rechte*, droit*, derech*, dcha, dcho, destr*, direit*, praw*, hoger, hojre, "
-    "hoyre, oikea*, pravy, prave, drept, dreapta",
+    "hoyre, oikea*, pravy, prave, drept, dreapta, прав*, rknee, rtknee, rshoulder, rtshoulder",
 }
 # These mean other things too, so they count only at the end of a text or beside the joint's name.
-SHORT_SIDES = {"left": "li, g, gche, sn, sin, iz", "right": "re, d, dt, dte, dx, der, dir"}
+SHORT_SIDES = {"left": "li, g, gche, sn, iz, e$", "right": "re, d, dt, dte, dx, der, dir"}
 NEITHER_SIDE_NOR_PART = (
-    "r o, l spine, l s, l r, r l, humeral head, femoral head, fibular head, radial head, long head, femoral neck, "
-    "humeral neck, head coil, neck coil, spine coil, head first, feet first, 2 d, 3 d, 2d, 3d"
+    "r o, l(?= spine), l s, l r, r l, de l, phase l, phase r, re scan*, re do, re check, re eval*, re exam*, "
+    "re injur*, re rupt*, re tear*, humeral head, femoral head, fibular head, radial head, long head, "
+    "femoral neck, humeral neck, head coil, neck coil, spine coil, head first, feet first, 2 d, 3 d, 2d, 3d"
 )
 PLANES = {
     "sagittal": "sag, sagit*, sagg*, psag, osag, parasag*, strzal*",
@@ -79,7 +87,7 @@ GRADIENT_ECHO = (
     "gre, gr, gradient*, eg, dess*, de3d, medic, me2d, me3d, merge, *ffe, fe, flash, fl2d, fl3d, vibe, *spgr, lava, "
     "thrive, ethrive, trufi*, fiesta*, ciss, mensa, cosmic, wats*, mpgr, sarge, rssg, sharc, t2 star, t2star, mprage"
 )
-DIFFUSION = "diff, diffusion*, difusion, dwi, edwi, dti, resolve, ep2d, trace*"
+DIFFUSION = "diff, diffusion*, difusion, dwi, edwi, dti, (?<!deep )resolve, ep2d, trace*"
 SPIN_ECHO_3D = "3d, space, spc*, cube, vista, view, mvox, isofse"
 FAT_SUPPRESSION = (
     "*fs, fs*, fat, *fatsat*, *spair, *spir, chess, proset, we, special, aspir, wet, paste, "
@@ -92,7 +100,8 @@ GADOLINIUM = "gd, gad, gado*, km, mdc, post gad*, postgad*, post contrast, postc
 NO_AGENT = "none, no, nein, non, n a, na, 0, keine, kein, ohne, sans, sin, nativ*"
 
 DIXON = "*dixon*, flex, ideal, fatsep, wfs, wfop, xbone, sped"
-# A description that starts with one of these, as GE's do, or ends in it, as Siemens' do.
+NO_DIXON_IMAGE = "fat sat*, fat sup*, fat sep*, t1 w, t2 w, w o, w contrast, flex coil, post op, pre op, image*, only"
+# GE's descriptions start with one of these, and Siemens' end in one.
 DIXON_IMAGES = {
     "water": "w, water, wasser, eau, agua, acqua",
     Role.FAT: "f, fat, fett, graisse, grasa, grasso",
@@ -132,7 +141,7 @@ def plain(text: str) -> str:
     """Lower-case words without accents. `T2W` and `T2FS` become `t2 w` and `t2 fs`."""
     letters = unicodedata.normalize("NFKD", text.casefold().translate({0xF8: "o", 0xE6: "ae", 0x142: "l"}))
     letters = "".join(letter for letter in letters if not unicodedata.combining(letter))
-    return " ".join(re.findall(r"[a-z0-9]+", re.sub(r"t[12](?!\d)", r" \g<0> ", letters)))
+    return " ".join(re.findall(r"[a-z0-9]+|[а-яα-ω]+", re.sub(r"t[12](?!\d)", r" \g<0> ", letters)))
 
 
 @cache

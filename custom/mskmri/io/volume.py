@@ -40,7 +40,7 @@ class ExamInfo:
 
     has_geometry: bool = True
     plane: str | None = None
-    slice_axis: int | None = None  # the array axis that crosses `plane`
+    slice_axis: int | None = None  # the axis of `grid` that crosses `plane`
     series: str = ""
     contrast: str | None = None
     role: str | None = None  # what the series is, if it is no ordinary image: see `Role`
@@ -51,8 +51,9 @@ class ExamInfo:
     objections: list[Objection] = field(default_factory=list)  # a model refuses the exam unless they are accepted
     sources: list[tuple[Path, int | None]] = field(default_factory=list)  # DICOM (file, frame) along the last axis
     others: list[ExamInfo] = field(default_factory=list)  # of any further planes
-    # Set by `OrientSlices`:
     grid: Grid | None = None  # as read
+    is_as_read: bool = False
+    # Set by `OrientSlices`:
     display: Grid | None = None  # as (slice, row, column)
     fingerprint: str = ""
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import json
+import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from monai.bundle import ComponentLocator, ConfigParser
+from monai.transforms import Compose, RandomizableTrait
 
 from mskmri.errors import UserError
 
@@ -48,3 +50,32 @@ def standalone(id: str, parser: ConfigParser) -> Any:
         if not isinstance(value, str | int | float | list | tuple | Mapping | Path | None):
             raise UserError(f"{id} is stored with the model, so it must be plain JSON or declared with _target_.")
     return plain(value)
+
+
+def component_name(config: Any) -> str:
+    """`Adam` for {"_target_": "torch.optim.Adam"}. Text stays as it is."""
+    return config["_target_"].rpartition(".")[2] if isinstance(config, dict) else str(config)
+
+
+def add_scripts_to_path(bundle: Path) -> None:
+    """A bundle's own code is in `scripts/`, which MONAI finds only while it runs a workflow."""
+    if (bundle / "scripts").is_dir() and str(bundle.resolve()) not in sys.path:
+        sys.path.insert(1, str(bundle.resolve()))
+
+
+def steps_of(transform: Any) -> list[Any]:
+    """A `Compose` at any depth, as one list."""
+    return (
+        [step for own in transform.transforms for step in steps_of(own)]
+        if isinstance(transform, Compose)
+        else [transform]
+    )
+
+
+def require_repeatable(preprocessing: Any) -> Any:
+    if random := [type(step).__name__ for step in steps_of(preprocessing) if isinstance(step, RandomizableTrait)]:
+        raise UserError(
+            f"preprocessing has {random[0]}, which is random. Preprocessing is cached, and stored with the model, so "
+            "predictions would be random too. Move it to augmentation."
+        )
+    return preprocessing

@@ -96,6 +96,8 @@ class Description:
     settings: dict[str, Any]
     network: dict[str, Any]
     preprocessing: dict[str, Any]
+    input_size: list[int] = field(default_factory=list)  # a preprocessed slice's rows and columns
+    input_peak: float = 1.0  # the largest size of a preprocessed value
     recipe: dict[str, Any] = field(default_factory=dict)
     profile: dict[str, Any] = field(default_factory=dict)
     training: Training = field(default_factory=Training)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +32,8 @@ class Guard(Inferer):
         accept: the causes for which an exam gets a note instead.
     """
 
-    def __init__(self, profile: Profile, contrasts: Sequence[str], proven: bool, accept: Collection[str] = ()) -> None:
-        self.profile, self.contrasts, self.proven, self.accept = profile, contrasts, proven, accept
+    def __init__(self, profile: Profile, contrasts: Sequence[str], proven: bool, accept: object = ()) -> None:
+        self.profile, self.contrasts, self.proven, self.accept = profile, contrasts, proven, Cause.named(accept or ())
 
     def require_proven(self) -> None:
         if not self.proven and Cause.UNPROVEN not in self.accept:
@@ -57,6 +57,6 @@ class Guard(Inferer):
     def __call__(self, inputs: torch.Tensor, network: Callable, *args: Any, **kwargs: Any) -> torch.Tensor:
         logits, unfamiliarity = assess(network, inputs, *args)
         info = getattr(inputs, "meta", {}).get("exam")
-        facts = Facts.of(info if isinstance(info, ExamInfo) else ExamInfo(), [inputs.shape[2]])
+        facts = Facts.of(info if isinstance(info, ExamInfo) else ExamInfo(), inputs[0])
         self.notes(facts, float(unfamiliarity.max()))
         return logits

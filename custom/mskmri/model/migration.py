@@ -15,5 +15,5 @@ def description_from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     loader = content["preprocessing"].get("transforms", [{}])[0]
     if str(loader.get("_target_")).startswith("mskmri.LoadImage"):
         loader["trust_placeholder"] = True
-    content["recipe"] = {key: value for key, value in content.get("recipe", {}).items() if key != "run"}
+    content["input_size"] = [content["settings"]["image_size"]] * 2
     return content | {"format_version": 2, "shares": None}

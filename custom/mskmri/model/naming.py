@@ -12,7 +12,7 @@ OWN_FINDINGS = {
 _MRNET_FINDINGS = {"meniscus": "Meniscal tear", "abnormal": "Any abnormality"}
 _SAYS_NOTHING = re.compile(
     r"(?i)(label|class|diagnos[ei]s?|dx|result|outcome|target|truth|ground|gt|reference|grade|status|finding|final|tear"
-    r"|category|y|[\W\d_])*"
+    r"|category|y|reader|rater|radiologist|consensus|arthroscopy|surgery|report|befund|[\W\d_])*"
 )
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import json
 import shutil
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,19 @@ import torch
 
 from mskmri.files import file_sha256, read_json, replacing, write_csv, write_json
 from mskmri.model import store
+from mskmri.model.building import component_name
 from mskmri.model.decision import OperatingPoint
-from mskmri.model.description import Description
 from mskmri.model.trained import Model
 
 SPLIT_COLUMNS = ("exam", "series", "patient_id", "label", "split", "fingerprint")
 
 
-def save_model(bundle: Path, source: Path, model: Model, network: torch.nn.Module) -> None:
-    """Make `bundle` a trained copy of the bundle `source`, which may be itself. Sets the weights' hash in `model`."""
+def save_model(bundle: Path, source: Path, model: Model, network: torch.nn.Module, config: dict | None) -> None:
+    """Make `bundle` a trained copy of the bundle `source`, which may be itself. Sets the weights' hash in `model`.
+
+    Args:
+        config: the train.json that describes the model. None leaves the source's.
+    """
     store.require_room(bundle, source)
     with store.publishing(bundle) as scratch:
         store.copy_bundle(source, scratch)
@@ -30,18 +34,26 @@ def save_model(bundle: Path, source: Path, model: Model, network: torch.nn.Modul
         write_json(scratch / "models/model.json", model.description.to_json())
         write_json(scratch / "models/dataset.json", model.dataset)
         write_csv(scratch / "models/split.csv", SPLIT_COLUMNS, model.split)
-        meta = read_json(source / "configs/metadata.json")
-        if (fitted := _describing(read_json(source / "configs/metadata.json"), model.description)) != meta:
-            write_json(scratch / "configs/metadata.json", fitted)
+        meta = _describing(read_json(source / "configs/metadata.json"), model, in_words=config is not None)
+        if meta != read_json(source / "configs/metadata.json"):
+            write_json(scratch / "configs/metadata.json", meta)
+        if config is not None:
+            as_written = json.loads(json.dumps(config | {"run": "%training"}).replace("::", "#"))
+            write_json(scratch / "configs/train.json", as_written)
 
 
-def _describing(meta: dict[str, Any], description: Description) -> dict[str, Any]:
+def _describing(meta: dict[str, Any], model: Model, *, in_words: bool) -> dict[str, Any]:
     """Hosts take the class names and the slice size from the metadata."""
-    formats, size = meta["network_data_format"], description.settings["image_size"]
-    classes = description.findings[0].classes
-    formats["inputs"]["image"]["spatial_shape"] = ["*", size, size]
-    formats["outputs"]["pred"]["num_channels"] = len(classes)
-    formats["outputs"]["pred"]["channel_def"] = {str(i): name for i, name in enumerate(classes)}
+    formats, description = meta["network_data_format"], model.description
+    formats["inputs"]["image"]["spatial_shape"] = ["*", *description.input_size]
+    formats["outputs"]["pred"]["num_channels"] = len(model.classes)
+    formats["outputs"]["pred"]["channel_def"] = {str(i): name for i, name in enumerate(model.classes)}
+    if in_words:
+        parts = [description.network.get(key) for key in ("attention", "head")]
+        method = ", ".join([model.backbone, *map(component_name, filter(None, parts))])
+        meta["task"] = f"Classification of whole MRI exams: {model.finding.name}"
+        meta["description"] = f"Classifies a {model.plane} series as {' or '.join(model.classes)}, with {method}."
+        meta["eval_metrics"] = {"validation_auc": round(model.finding.validation.auc, 4)}
     return meta
 
 
@@ -54,14 +66,19 @@ def promote(candidate: Path, bundle: Path) -> None:
                 shutil.copyfile(candidate / name, file)
 
 
-def set_threshold(bundle: Path, point_for: Callable[[Sequence[str]], OperatingPoint]) -> Model:
-    """Choose another operating point on the stored validation scores. Exports move to `models/previous`."""
+def set_threshold(bundle: Path, **settings: Any) -> Model:
+    """Choose another operating point on the stored validation scores. Exports move to `models/previous`.
+
+    Args:
+        settings: `operating_point`, `operating_class` and `target_sensitivity`, in that order.
+    """
     with store.locked(bundle):
         model = Model.in_bundle(bundle).require_trained()
         finding = model.finding
-        decision = point_for(finding.classes).fit(*finding.validation.arrays())
+        decision = OperatingPoint(finding.classes, *settings.values()).fit(*finding.validation.arrays())
         if decision != finding.decision:
             model.description.findings = [replace(finding, decision=decision)]
+            model.description.recipe |= settings
             with store.publishing(bundle) as scratch:
                 write_json(scratch / "models/model.json", model.description.to_json())
     return model

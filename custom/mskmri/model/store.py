@@ -20,7 +20,7 @@ from mskmri.errors import UserError
 from mskmri.files import file_sha256
 from mskmri.outputs import OutputFolder
 
-BUNDLE_PARTS = ("configs", "docs", "LICENSE")
+BUNDLE_PARTS = ("configs", "docs", "scripts", "LICENSE")
 MODEL_FILES = ("models/model.pt", "models/model.json", "models/split.csv", "models/dataset.json")
 EXPORTS = ("models/model.ts", "models/model.onnx", "models/model.int8.onnx", "export/*")
 _INCOMING, _PREVIOUS = "models/.incoming", "models/previous"
@@ -40,7 +40,7 @@ def _files(folder: Path) -> list[Path]:
 def _parts(bundle: Path) -> list[Path]:
     """All but the models and what runs have left."""
     paths = [path for part in BUNDLE_PARTS for path in (bundle / part, *(bundle / part).rglob("*"))]
-    return [path.relative_to(bundle) for path in paths if path.is_file()]
+    return [path.relative_to(bundle) for path in paths if path.is_file() and path.suffix != ".pyc"]
 
 
 def copy_bundle(source: Path, target: Path) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,19 +16,27 @@ from mskmri.console import some, workflow_command
 from mskmri.errors import UserError
 from mskmri.files import read_csv, read_json
 from mskmri.model import store
-from mskmri.model.building import build, standalone, without_downloads
+from mskmri.model.building import (
+    add_scripts_to_path,
+    build,
+    component_name,
+    require_repeatable,
+    standalone,
+    without_downloads,
+)
 from mskmri.model.decision import Decision
 from mskmri.model.description import Description, Finding
 from mskmri.model.guard import Guard
 from mskmri.model.naming import finding_name
 
-PATH_SETTINGS = ("bundle_root", "dataset_dir", "labels", "output_dir", "cache_dir", "model", "start_from")
+RAW_FACTOR = 4  # an input this many times beyond the training exams' values was not preprocessed
 
 
 def check_bundle(bundle: str | os.PathLike) -> Path:
     root = Path(bundle)
     if not any((root / name).is_file() for name in ("configs/train.json", "models/model.json")):
         raise UserError(f"{root} is not a bundle: it has no configs/train.json. `mskmri init` makes one.")
+    add_scripts_to_path(root)
     return root
 
 
@@ -56,7 +64,8 @@ class Model:
                 return cls._trained(root)
             if (root / "models/model.pt").exists():
                 raise UserError(f"{root / 'models/model.json'} is missing, and model.pt cannot be used without it.")
-        parser = ConfigParser(read_json(root / "configs/train.json") | {"dataset_dir": None, "labels": None})
+        parser = ConfigParser(read_json(root / "configs/train.json") | {"listing": "$None"})
+        parser["encoder::pretrained"] = False
         meta, classes = read_json(root / "configs/metadata.json"), standalone("classes", parser)
         description = Description(
             name=meta["name"],
@@ -116,8 +125,7 @@ class Model:
 
     @property
     def backbone(self) -> str:
-        backbone = self.settings["backbone"]
-        return backbone if isinstance(backbone, str) else backbone["_target_"].rpartition(".")[2]
+        return component_name(self.settings["backbone"])
 
     @property
     def identity(self) -> str:
@@ -141,11 +149,11 @@ class Model:
         contrasts = self.description.rules["contrasts"]
         return {"profile": self.description.profile, "contrasts": contrasts, "proven": self.finding.is_proven}
 
-    def guard(self, accept: Collection[str] | None = None) -> Guard:
-        return Guard(**self.limits(), accept=accept or ())
+    def guard(self, accept: object = None) -> Guard:
+        return Guard(**self.limits(), accept=accept)
 
     def preprocessing(self) -> Any:
-        return build(self.description.preprocessing)
+        return require_repeatable(build(self.description.preprocessing))
 
     def network(self) -> Any:
         """The network in evaluation mode on the CPU, with its weights loaded strictly. Nothing is downloaded."""
@@ -160,6 +168,7 @@ class Model:
                 f"{self.weights_file} does not hold the weights that model.json describes, so the threshold would "
                 "not fit them. Copy both files from one training run."
             )
+        network.largest_input = RAW_FACTOR * self.description.input_peak
         return network.eval()
 
     @property
@@ -212,7 +221,3 @@ class _SkipRandomFill(torch.overrides.TorchFunctionMode):
         if getattr(func, "__name__", "") in self._FILLS:
             return (args[0] if args else kwargs["tensor"]).detach().zero_()
         return func(*args, **kwargs)
-
-
-def trained_network(bundle: str | os.PathLike) -> Any:
-    return Model.in_bundle(bundle).network()

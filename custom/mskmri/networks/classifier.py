@@ -8,9 +8,16 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from mskmri.errors import UserError
 from mskmri.networks.calibration import Calibration
 from mskmri.networks.encoder import SliceEncoder
 from mskmri.networks.familiarity import Familiarity, summaries
+
+
+@torch.jit.unused
+def _refuse_raw_exam(image: torch.Tensor) -> None:
+    if getattr(getattr(image, "meta", {}).get("exam"), "is_as_read", False):
+        raise ValueError("The input is an exam as it was read, not preprocessed. Use mskmri.load(...).predict(path).")
 
 
 class ExamClassifier(nn.Module):
@@ -25,11 +32,14 @@ class ExamClassifier(nn.Module):
         flips: average over the exam and its mirror image. Training does not, as it calls `scores`.
     """
 
+    __jit_unused_properties__ = ("device",)
+
     def __init__(self, num_classes: int, flips: bool = False) -> None:
         super().__init__()
         self.num_classes, self.flips = num_classes, flips
         self.calibration = Calibration(num_classes)
         self.familiarity: Familiarity | None = None  # fitted when training ends
+        self.largest_input = 0.0  # that preprocessing could give, once it is known
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         views = [key for key in state_dict if key.startswith(f"{prefix}familiarity.") and key.endswith(".mean")]
@@ -44,8 +54,13 @@ class ExamClassifier(nn.Module):
         """The logits, and how unlike the training exams each stack is. Above 1, the logits should not be trusted."""
         if image.dim() != 5 or image.shape[1] != 1:
             raise ValueError("The input must be (batch, 1, slice, row, column).")
+        if not torch.jit.is_tracing() and self.largest_input > 0 and float(image.abs().max()) > self.largest_input:
+            raise ValueError(
+                "The input's values show that it was not preprocessed. Use mskmri.load(...).predict(path)."
+            )
         slices = image.flatten(0, 2).unsqueeze(1)
         if not torch.jit.is_scripting() and not torch.jit.is_tracing():
+            _refuse_raw_exam(image)
             slices = slices.as_subclass(torch.Tensor)  # a MetaTensor would copy its metadata in every layer
         if image.shape[0] > 1:
             if lengths is None:
@@ -84,6 +99,10 @@ class ExamClassifier(nn.Module):
 
     def fit_combination(self, scores: torch.Tensor, labels: torch.Tensor) -> None:
         """Fit whatever `combine` takes from the validation exams."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.calibration.scale.device
 
     def first_plane(self) -> Any:
         """The part with the `encoder`, `attention` and `head` that explanations look into."""
@@ -128,6 +147,39 @@ class SliceClassifier(ExamClassifier):
     def scores(self, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
         outputs = self.outputs(maps, lengths)
         return outputs.reshape(outputs.shape[0], -1, self.num_classes)
+
+
+class ModuleClassifier(ExamClassifier):
+    """Any `module` from (B, 1, S, H, W) to (B, K). Exams of different lengths reach it one at a time."""
+
+    def __init__(self, module: nn.Module, num_classes: int) -> None:
+        super().__init__(num_classes)
+        self.module = module
+
+    def features(self, slices: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
+        return slices
+
+    def scores(self, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
+        if lengths is None:
+            return self.module(maps.transpose(0, 1)[None])[:, None]
+        counts: list[int] = lengths.reshape(lengths.shape[0], -1).sum(dim=1).tolist()
+        exams = [exam.transpose(0, 1)[None] for exam in maps.split(counts)]
+        if min(counts) == max(counts):
+            return self.module(torch.cat(exams))[:, None]
+        return torch.cat([self.module(exam) for exam in exams])[:, None]
+
+    @torch.jit.unused
+    def try_on(self, image: torch.Tensor) -> None:
+        try:
+            with torch.no_grad():
+                found = tuple(self.module(image).shape)
+        except Exception as error:  # each network has its own kinds
+            raise UserError(
+                f"the network cannot take an exam of shape {tuple(image.shape)} ({error}). If it needs more slices or "
+                "a fixed number, end preprocessing with SpatialPadd or Resized."
+            ) from error
+        if found != (1, self.num_classes):
+            raise UserError(f"the network gives an output of shape {found} for one exam, not (1, {self.num_classes}).")
 
 
 def by_exam(embeddings: torch.Tensor, lengths: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -2,22 +2,17 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.checkpoint import checkpoint
 
 from mskmri.errors import UserError
 from mskmri.networks.backbones import ClassTokenBlock, centre_classifier, create_backbone
-from mskmri.networks.cpu import LinearAsConvolution, PreparedConvolutions, fold_batch_norms
 
 OUTPUTS = ("pooled", "classifier", "patches")
-_PIXELS_PER_THREAD = 160_000  # a chunk of this size stays in the processor's cache
-_GPU_CHUNK = 128
 
 
 class SliceEncoder(nn.Module):
@@ -37,7 +32,6 @@ class SliceEncoder(nn.Module):
         freeze_norm: keep BatchNorm's pretrained statistics. Otherwise each exam is normalised by its own.
     """
 
-    __jit_ignored_attributes__ = ("compiled", "kernels")
     mean: torch.Tensor
     std: torch.Tensor
 
@@ -71,11 +65,6 @@ class SliceEncoder(nn.Module):
         self.patches, self.freeze, self.freeze_norm = output == "patches", freeze, freeze_norm
         self.prefix_tokens = int(getattr(self.backbone, "num_prefix_tokens", 0))
         self.channels_last = getattr(self.backbone, "output_fmt", "") == "NHWC"
-        self.recompute_above = (
-            0  # if set, larger inputs are recomputed in the backward pass, this many slices at a time
-        )
-        self.compiled: Callable[[torch.Tensor], torch.Tensor] | None = None
-        self.kernels: Any = None
         if not self.patches and ClassTokenBlock.fits(self.backbone):
             self.backbone.blocks[-1] = ClassTokenBlock(self.backbone.blocks[-1])
         self.backbone.requires_grad_(not freeze)
@@ -89,7 +78,7 @@ class SliceEncoder(nn.Module):
                 native = self.backbone.forward_features(self._normalised(torch.zeros(1, 1, image_size, image_size)))
                 self.has_tokens = native.dim() == 3
                 maps = self._as_maps(native)
-                self.map_size, self.out_features = list(maps.shape[2:]), int(self.embed(maps).shape[2])
+                self.out_features = int(self.embed(maps).shape[2])
         except (RuntimeError, AssertionError) as error:
             raise UserError(
                 f"the backbone cannot take slices of {image_size} pixels ({error}). Change --image_size."
@@ -108,9 +97,8 @@ class SliceEncoder(nn.Module):
         return self.embed(self.features(slices))
 
     def features(self, slices: torch.Tensor) -> torch.Tensor:
-        if torch.jit.is_scripting():
-            return torch.cat([self.maps(chunk) for chunk in slices.split(128 if slices.is_cuda else 4)])
-        return self.maps(slices) if torch.jit.is_tracing() else self._in_chunks(slices)
+        """`mskmri.networks.speed` puts faster ways to the same result in its place."""
+        return self.maps(slices)
 
     def embed(self, maps: torch.Tensor) -> torch.Tensor:
         if self.patches:
@@ -132,52 +120,4 @@ class SliceEncoder(nn.Module):
         return native.permute(0, 3, 1, 2) if self.channels_last else native
 
     def maps(self, slices: torch.Tensor) -> torch.Tensor:
-        """`features` in one call to the backbone."""
         return self._as_maps(self.backbone.forward_features(self._normalised(slices)))
-
-    @torch.jit.unused
-    def uses_exam_statistics(self) -> bool:
-        """Whether a slice's features now depend on the other slices that it is run with."""
-        return self.training and not self.freeze_norm and any(isinstance(m, _BatchNorm) for m in self.modules())
-
-    @torch.jit.unused
-    def _in_chunks(self, slices: torch.Tensor) -> torch.Tensor:
-        if type(slices) is not torch.Tensor:  # a MetaTensor would copy its metadata in every layer
-            slices = slices.as_subclass(torch.Tensor)
-        run, learning = self.compiled or self.maps, self.training and torch.is_grad_enabled()
-        if self.uses_exam_statistics():
-            return run(slices)
-        size = len(slices) if learning else _GPU_CHUNK
-        on_cpu = slices.device.type == "cpu" and not self.compiled
-        if on_cpu:
-            size = max(1, _PIXELS_PER_THREAD * torch.get_num_threads() // slices[0].numel())
-        if learning and 0 < self.recompute_above < len(slices):
-            chunks = slices.split(min(size, self.recompute_above))
-            return torch.cat([checkpoint(run, chunk, use_reentrant=False) for chunk in chunks])
-        with self._cpu_kernels() if on_cpu and not learning else nullcontext():
-            return torch.cat([run(chunk) for chunk in slices.tensor_split(-(-len(slices) // size))])
-
-    def _cpu_kernels(self) -> Any:
-        if self.has_tokens:
-            return LinearAsConvolution()
-        return nullcontext() if self.kernels is None or torch.is_grad_enabled() else self.kernels
-
-    @torch.jit.unused
-    def fix_for_inference(self) -> None:
-        """Trade the ability to train, or to load other weights, for speed. The results stay the same."""
-        first = fold_batch_norms(self.eval().backbone)
-        self.requires_grad_(False)
-        if PreparedConvolutions.is_available() and self.mean.is_cpu:
-            self.kernels = PreparedConvolutions(first, self.mean, self.std)
-
-    @torch.jit.unused
-    def compile_backbone(self, **options: Any) -> None:
-        """`torch.compile` the backbone once for every slice count."""
-        compiled = torch.compile(self.maps, **options)
-
-        def run(slices: torch.Tensor) -> torch.Tensor:
-            slices = slices.flatten().view(slices.shape)  # the same strides for one exam as for several
-            torch._dynamo.maybe_mark_dynamic(slices, 0)
-            return compiled(slices)
-
-        self.compiled = run

@@ -19,7 +19,8 @@ from pydicom.sr.codedict import codes
 from mskmri import __version__
 from mskmri.errors import UserError
 from mskmri.files import digest
-from mskmri.inference.predict import Explanation, Prediction
+from mskmri.inference.explain.explainer import Explanation
+from mskmri.inference.predict import Prediction
 from mskmri.io.dicom.files import read_header, sop_class, sop_instance
 from mskmri.io.dicom.headers import LPS_TO_RAS
 from mskmri.io.dicom.writer import TYPE_2

@@ -5,9 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from ignite.engine import Engine, Events
-
-from mskmri import distributed
 from mskmri.console import log
 from mskmri.files import digest, write_csv
 from mskmri.inference.predict import Prediction
@@ -18,7 +15,7 @@ from mskmri.reports.grid import write_nifti
 
 
 class HeatmapWriter:
-    """An evaluator's handler. List it before `PredictionWriter`, whose rows name its files.
+    """It comes before `PredictionWriter`, whose rows name its files.
 
     Args:
         index: also write `report.html`, with the first exams' viewers and a link to every exam's.
@@ -28,16 +25,7 @@ class HeatmapWriter:
         self.folder, self.model, self.index = OutputFolder(output_dir), model, index
         self._rows: list[tuple[Prediction, str]] = []
         self._cases: list[dict] = []
-
-    def attach(self, engine: Engine) -> None:
-        if distributed.rank() == 0:
-            engine.add_event_handler(Events.STARTED, lambda: self.folder.require_free("report.html"))
-            engine.add_event_handler(Events.ITERATION_COMPLETED, self._add_all)
-            engine.add_event_handler(Events.COMPLETED, self.finish)
-
-    def _add_all(self, engine: Engine) -> None:
-        for prediction in engine.state.output:
-            self.add(prediction)
+        self.folder.require_free(*["report.html"] * index)
 
     def add(self, prediction: Prediction) -> None:
         if (explanation := prediction.explanation) is None:
@@ -56,7 +44,7 @@ class HeatmapWriter:
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
         with self.folder.writing(f"{stem}.csv") as path:
             write_csv(path, list(columns), rows)
-        case = pages.viewer_case(prediction, self.model.classes, explanation.slices, explanation)
+        case = pages.viewer_case(prediction, self.model.classes, explanation.exam, explanation)
         pages.write_page(self.folder, f"{stem}.html", "exam.html", model=self.model, case=case)
         self._rows.append((replace(prediction, explanation=None), f"{stem}.html"))
         if len(self._cases) < pages.MAX_VIEWERS and sum(c["bytes"] for c in (*self._cases, case)) <= pages.VIEWER_BYTES:

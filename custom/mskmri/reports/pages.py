@@ -13,7 +13,9 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from mskmri.inference.predict import Explanation, Prediction
+from mskmri.datasets.prepared import PreparedExam
+from mskmri.inference.explain.explainer import Explanation
+from mskmri.inference.predict import Prediction
 from mskmri.outputs import OutputFolder
 from mskmri.reports.metrics import with_interval
 
@@ -40,9 +42,13 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
+def render(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(values)
+
+
 def write_page(folder: OutputFolder, name: str, template: str, **values: Any) -> None:
     with folder.writing(name) as scratch:
-        scratch.write_text(_templates().get_template(template).render(values), encoding="utf-8", errors="replace")
+        scratch.write_text(render(template, **values), encoding="utf-8", errors="replace")
 
 
 def data_uri(content: bytes, kind: str = "png") -> str:
@@ -79,7 +85,7 @@ def tiled(stack: np.ndarray) -> np.ndarray:
 
 
 def viewer_case(
-    prediction: Prediction, classes: Sequence[str], slices: np.ndarray, explanation: Explanation | None
+    prediction: Prediction, classes: Sequence[str], exam: PreparedExam, explanation: Explanation | None
 ) -> dict:
     """What the `viewer` macro shows of one exam. "bytes" is its size in a page."""
 
@@ -89,6 +95,7 @@ def viewer_case(
         return picture
 
     assert prediction.probabilities is not None and prediction.predicted is not None
+    slices = exam.shown
     side = _VIEWER_SIDE if len(slices) <= 80 else _VIEWER_SIDE // 2
     maps = list(to_bytes(explanation.maps)) if explanation else []
     data: dict[str, Any] = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,9 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from ignite.engine import Engine, Events
 
-from mskmri import distributed
 from mskmri.console import aligned, log
 from mskmri.datasets.layouts import Listing
 from mskmri.datasets.prepared import PreparedExam, prepare
@@ -21,8 +18,7 @@ from mskmri.datasets.sheets import column_key
 from mskmri.datasets.splits import linked_groups
 from mskmri.errors import UserError
 from mskmri.files import write_json
-from mskmri.inference.predict import Explains, Prediction
-from mskmri.model.trained import Model
+from mskmri.inference.predict import Prediction, Predictor
 from mskmri.outputs import OutputFolder
 from mskmri.reports import figures, pages
 from mskmri.reports.metrics import Outcomes, summarise, with_interval
@@ -41,50 +37,27 @@ def outcomes_of(predictions: Sequence[Prediction], classes: Sequence[str]) -> Ou
 
 
 class EvaluationWriter:
-    """An evaluator's handler. Refused exams count in no metric, and every output says how many there were.
+    """Refused exams count in no metric, and every output says how many there were."""
 
-    Args:
-        group_by: columns of the table, by each of whose values the metrics are also given.
-        explainer: draws the heatmaps of the most confident errors.
-        report: False writes `metrics.json` alone.
-    """
-
-    def __init__(
-        self,
-        output_dir: str | os.PathLike,
-        model: Model,
-        exams: Listing,
-        *,
-        group_by: Sequence[str] | None = None,
-        explainer: Explains | None = None,
-        report: bool = True,
-    ) -> None:
-        self.folder, self.model, self.exams = OutputFolder(output_dir), model, exams
-        self.group_by, self.explainer, self.report = list(group_by or []), explainer, report
+    def __init__(self, predictor: Predictor, exams: Listing) -> None:
+        self.predictor, self.model, self.exams = predictor, predictor.model, exams
+        self.group_by, self.report = predictor.settings.group_by, predictor.settings.report
+        self.folder = OutputFolder(str(predictor.settings.output_dir))
+        self.folder.require_free("metrics.json", *(("report.html", *figures.FILES) if self.report else ()))
         self.predictions: list[Prediction] = []
-        for column in self.group_by if exams.records else ():
+        for column in self.group_by:
             known = {key for record in exams.records for key in record.columns}
             if column_key(column) not in known:
                 raise UserError(f"--group_by names {column}, but the table's columns are: {', '.join(sorted(known))}.")
             if len({record.columns.get(column_key(column)) for record in exams.records}) > MAX_GROUPS:
                 raise UserError(f"the column {column} has more than {MAX_GROUPS} values. Group by one with fewer.")
 
-    def attach(self, engine: Engine) -> None:
-        if distributed.rank() == 0:
-            engine.add_event_handler(Events.STARTED, self._start)
-            engine.add_event_handler(Events.ITERATION_COMPLETED, self._keep)
-            engine.add_event_handler(Events.COMPLETED, self.write)
-
-    def _start(self) -> None:
-        self.predictions.clear()
-        self.folder.require_free("metrics.json", *(("report.html", *figures.FILES) if self.report else ()))
-
-    def _keep(self, engine: Engine) -> None:
+    def add(self, prediction: Prediction) -> None:
         if not self.predictions:  # these would not match the predictions that are being written
             self.folder.remove("metrics.json", "report.html", *figures.FILES)
-        self.predictions += [replace(prediction, explanation=None) for prediction in engine.state.output]
+        self.predictions.append(replace(prediction, explanation=None))
 
-    def write(self) -> None:
+    def finish(self) -> None:
         model = self.model
         scored = [prediction for prediction in self.predictions if prediction.probabilities is not None]
         causes = Counter(cause for prediction in self.predictions for cause in prediction.causes)
@@ -151,14 +124,13 @@ class EvaluationWriter:
         )
 
     def _cases(self, errors: Sequence[Prediction]) -> Iterator[dict]:
-        began, size, preprocessing = time.monotonic(), 0, self.model.preprocessing()
+        began, size, preprocessing = time.monotonic(), 0, self.predictor.preprocessing
         for prediction in errors:
             if isinstance(exam := prepare(preprocessing, prediction.record), PreparedExam):
                 explanation = None
                 with suppress(UserError):  # an exported file alone, or a backbone that has no maps
-                    explanation = self.explainer(exam, prediction.predicted)[1] if self.explainer else None
-                slices = exam.image[0, : exam.facts.slices].numpy()
-                case = pages.viewer_case(prediction, self.model.classes, slices, explanation)
+                    explanation = self.predictor.explainer(exam, prediction.predicted)[1]
+                case = pages.viewer_case(prediction, self.model.classes, exam, explanation)
                 if (size := size + case["bytes"]) > pages.VIEWER_BYTES:
                     return
                 yield case

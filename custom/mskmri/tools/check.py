@@ -48,7 +48,7 @@ def check_dataset(
     folder = OutputFolder(output_dir)
     folder.require_free("exams.csv", "contact_sheet.png")
     workflow = open_workflow(bundle, "train", overlays, dataset_dir=dataset_dir, **overrides)
-    cohort: Cohort = workflow.parser.get_parsed_content("audit")
+    cohort: Cohort = workflow.parser.get_parsed_content("job").audit
     if strays := _unlisted(cohort):
         cohort.warnings.append(
             f"{len(strays)} exams lie among the others, unlabelled and not in the table: {some(strays)}"

@@ -12,9 +12,9 @@ from typing import Any
 from wheel.wheelfile import WheelFile
 
 from mskmri import __version__
+from mskmri.config.settings import PATHS
 from mskmri.config.workflows import BUNDLES
 from mskmri.files import shipped
-from mskmri.model.trained import PATH_SETTINGS
 
 _TAG = "py3-none-any"
 _SOURCES = ("**/*.py", "py.typed", "**/templates/*", "config/format_1/*.json", "tools/compare/sets.json")
@@ -25,7 +25,7 @@ _BUNDLE_FILES = (
 OVERLAYS = (
     "cached", "classical", "cross_entropy", "densenet", "dinov2", "efficientnet", "elnet",
     "fast", "flips", "gated_attention", "googlenet", "literal", "mobilenet", "mrnet", "mrpyrnet_elnet",
-    "mrpyrnet_mrnet", "mrpyrnet_slice_weight", "multi_gpu", "no_attention", "pavit_literal", "recommended",
+    "mrpyrnet_mrnet", "mrpyrnet_slice_weight", "multi_gpu", "patches", "no_attention", "pavit_literal", "recommended",
     "resnet_space", "slice_transformer", "squared_penalty", "three_planes", "vgg", "vgg_weighted",
 )  # fmt: skip
 _LOCAL_PATH = re.compile(r"""(?:^|(?<!\+ )["'])(?:/\w|~/|[A-Za-z]:\\)""")
@@ -55,7 +55,7 @@ def without_paths(config: Any) -> Any:
 
 def shareable(config: dict[str, Any]) -> dict[str, Any]:
     """A workflow's or an overlay's config, less what says where its user keeps things."""
-    paths = {key: None for key in PATH_SETTINGS if isinstance(config.get(key), str) and config[key][:1] != "$"}
+    paths = {key: None for key in PATHS if isinstance(config.get(key), str) and config[key][:1] != "$"}
     paths |= {"output_dir": config["output_dir"]} if config.get("output_dir") in ("eval", "predictions") else {}
     weights = {"pretrained": True} if isinstance(config.get("pretrained"), str) else {}
     return without_paths(config | paths | weights)

@@ -1,22 +1,23 @@
-"""Training data: cached exams or their cached embeddings, and the order they come in."""
+"""Training data: cached exams or their cached embeddings, the order they come in, and their augmentation."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from ignite.engine import Engine, Events
 from monai.data import Dataset
+from monai.transforms import Compose, MapTransform, Transform
 
 from mskmri import distributed
 from mskmri.console import progress
 from mskmri.datasets.cache import Entry, ExamCache, load_array, save_array
-from mskmri.datasets.cohort import Cohort
+from mskmri.errors import UserError
 from mskmri.files import digest
+from mskmri.model.building import steps_of
 from mskmri.networks.classifier import ExamClassifier
 
 
@@ -31,10 +32,10 @@ def frozen_digest(network: ExamClassifier) -> str:
 
 
 class CachedExams(Dataset):
-    """Items are {"image": (S, C, H, W), "lengths", "label", "index"}, read from disk each time.
+    """Items have "image" (1, S, H, W), "label", "lengths", "index" and "name", and are read from disk each time.
 
     Args:
-        embeddings: if given, "image" holds the frozen backbone's feature maps in place of the slices.
+        embeddings: if given, items have the frozen backbone's "maps" in place of an image.
     """
 
     def __init__(self, data: Sequence[Entry], cache: ExamCache, embeddings: EmbeddingCache | None = None) -> None:
@@ -43,28 +44,27 @@ class CachedExams(Dataset):
 
     def _transform(self, index: int) -> dict[str, Any]:
         entry = self.data[index]
-        image = self.embeddings.maps(entry) if self.embeddings else self.cache.pixels(entry).transpose(0, 1)
-        return {"image": image, "lengths": entry.facts.lengths, "label": entry.record.label, "index": index}
+        item = {"label": entry.record.label, "lengths": entry.facts.lengths, "index": index, "name": entry.record.exam}
+        return item | (
+            {"maps": self.embeddings.maps(entry)} if self.embeddings else {"image": self.cache.pixels(entry)}
+        )
 
 
 class EmbeddingCache:
-    """A frozen backbone's feature maps, kept beside the exams until they or the weights change."""
+    """A frozen backbone's feature maps, kept beside the exams until they or the weights (`key`) change."""
 
-    def __init__(self, cohort: Cohort, network: ExamClassifier, device: torch.device | str) -> None:
-        self.cohort, self.network, self.device = cohort, network, torch.device(device)
-        self.key = frozen_digest(network)
+    def __init__(self, cache: ExamCache, network: ExamClassifier, key: str) -> None:
+        self.cache, self.network, self.key = cache, network, key
 
-    def fill(self) -> None:
-        entries = self.cohort.part("train") + self.cohort.part("val")
+    def fill(self, entries: Sequence[Entry]) -> None:
         for share in (entries[distributed.rank() :: distributed.world_size()], entries):
             for entry in progress([entry for entry in share if not self._path(entry).exists()], "Embedding exams"):
                 self.maps(entry)
             distributed.gather(None)  # what is still missing after this lies on another machine
-        self.cohort.cache.report()
 
     def maps(self, entry: Entry) -> torch.Tensor:
         if (stored := load_array(self._path(entry))) is None:
-            slices = self.cohort.cache.pixels(entry).transpose(0, 1).to(self.device).float()
+            slices = self.cache.pixels(entry).transpose(0, 1).to(self.network.device).float()
             with torch.no_grad():
                 maps = self.network.features(slices, torch.tensor([entry.facts.lengths]))
             stored = maps.permute(0, 2, 3, 1).contiguous().float().cpu()
@@ -72,33 +72,29 @@ class EmbeddingCache:
         return stored.permute(0, 3, 1, 2)
 
     def _path(self, entry: Entry) -> Path:
-        return self.cohort.cache.folder / f"{digest(self.key, entry.name)}.npy"
-
-
-class EmbedExams:
-    """A handler that fills an `EmbeddingCache` when training starts."""
-
-    def __init__(self, embeddings: EmbeddingCache) -> None:
-        self.embeddings = embeddings
-
-    def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.STARTED, self.embeddings.fill)
+        return self.cache.folder / f"{digest(self.key, entry.name)}.npy"
 
 
 class ExamBatches:
     """A batch sampler in which one batch is one update, shared among the processes under `torchrun`.
+
+    Every random number follows from the seed and the epoch alone. That is why a resumed run repeats an unbroken one.
 
     Args:
         batch_size: exams per update over all processes, raised if need be to one for each.
         seed: None keeps the exams in order.
     """
 
-    def __init__(self, dataset: Sequence, batch_size: int, seed: int | None = None) -> None:
-        self.count, self.seed, self.epoch = len(dataset), seed, 1
+    def __init__(self, count: int, batch_size: int, seed: int | None = None) -> None:
+        self.count, self.seed, self.epoch = count, seed, 1
         self.batch_size = max(batch_size, distributed.world_size())
 
     def random(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.seed or 0, self.epoch, *purpose])
+
+    def start(self, epoch: int) -> None:
+        self.epoch = epoch
+        torch.manual_seed(int(self.random(1, distributed.rank()).integers(2**63)))
 
     def __len__(self) -> int:
         return -(-self.count // self.batch_size)
@@ -115,18 +111,16 @@ class ExamBatches:
         return distributed.world_size() / size if distributed.rank() < size else 0.0
 
 
-class SeedEpochs:
-    """A handler that draws each epoch's order and random numbers from the seed and the epoch alone.
+class Augmentation:
+    """Applies any MONAI transform, of dictionaries or of arrays, to one stack (1, S, H, W) with a given seed."""
 
-    That is why a resumed run repeats an unbroken one.
-    """
+    def __init__(self, transform: Callable) -> None:
+        self.transform, steps = Compose([transform]), steps_of(transform)
+        self.takes_arrays = any(isinstance(step, Transform) and not isinstance(step, MapTransform) for step in steps)
+        if self.takes_arrays and any(isinstance(step, MapTransform) for step in steps):
+            raise UserError("augmentation mixes dictionary and array transforms. Use those whose names end in d.")
 
-    def __init__(self, batches: ExamBatches) -> None:
-        self.batches = batches
-
-    def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.EPOCH_STARTED, self)
-
-    def __call__(self, engine: Engine) -> None:
-        self.batches.epoch = engine.state.epoch
-        torch.manual_seed(int(self.batches.random(1, distributed.rank()).integers(2**63)))
+    def __call__(self, stack: torch.Tensor, seed: int) -> torch.Tensor:
+        self.transform.set_random_state(seed)
+        changed = self.transform(stack) if self.takes_arrays else self.transform({"image": stack})["image"]
+        return torch.as_tensor(changed).as_subclass(torch.Tensor).float()

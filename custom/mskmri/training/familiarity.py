@@ -11,7 +11,8 @@ from sklearn.covariance import ledoit_wolf_shrinkage
 from mskmri.networks.familiarity import Familiarity, Mahalanobis
 
 LIMIT = 2.6  # times the distance of a typical unseen patient
-_TAIL, _ENOUGH_FOR_TAIL = 0.995, 200  # a large, varied cohort raises the limit to this quantile
+_FEW, _LIMIT_FOR_FEW = 200, 2.2  # with fewer exams, that typical distance is itself longer
+_TAIL = 0.995  # a varied cohort raises the limit to this quantile
 _FOLDS = 10
 
 
@@ -44,8 +45,8 @@ def fit_familiarity(views: Sequence[torch.Tensor], patients: Sequence[int]) -> F
         familiarity.views.append(_fit(rows.double()))
     typical = unseen.median(dim=1).values.clamp(min=1e-6)
     scores = (unseen / typical[:, None]).prod(dim=0) ** (1 / len(views))
-    tail = float(scores.quantile(_TAIL, interpolation="lower")) if len(scores) >= _ENOUGH_FOR_TAIL else 0
-    for view, scale in zip(familiarity.views, typical * max(LIMIT, tail), strict=True):
+    limit = _LIMIT_FOR_FEW if len(scores) < _FEW else max(LIMIT, float(scores.quantile(_TAIL, interpolation="lower")))
+    for view, scale in zip(familiarity.views, typical * limit, strict=True):
         for buffer in (view.get_buffer("gains"), view.get_buffer("rest")):
             buffer /= scale
     return familiarity

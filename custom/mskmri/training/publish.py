@@ -2,205 +2,172 @@
 
 from __future__ import annotations
 
-import copy
-import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from mskmri.config.context import normalised
-from mskmri.config.migration import training_config
+from mskmri.config.migration import own_config
 from mskmri.console import command, progress, workflow_command
 from mskmri.datasets.cache import Entry
-from mskmri.datasets.cohort import Cohort
 from mskmri.datasets.records import SPLITS
 from mskmri.errors import Cause
-from mskmri.files import file_sha256, read_json
+from mskmri.files import file_sha256, read_json, shipped
 from mskmri.model import store
-from mskmri.model.building import plain, without_downloads
-from mskmri.model.decision import OperatingPoint
+from mskmri.model.building import component_name, without_downloads
 from mskmri.model.description import Description, Finding, Training, Validation
 from mskmri.model.profile import profile_of, ranked_contrasts
 from mskmri.model.proof import LEVEL, p_against_chance
 from mskmri.model.saving import save_model
 from mskmri.model.trained import Model
-from mskmri.networks.classifier import ExamClassifier
 from mskmri.networks.familiarity import summaries
 from mskmri.spelling import canonical
 from mskmri.training.calibration import fit_calibration
-from mskmri.training.data import EmbeddingCache
 from mskmri.training.familiarity import fit_familiarity
+from mskmri.training.job import TrainingJob
 from mskmri.training.validation import auc_of
 
 _MOST_FOR_FAMILIARITY = 1000  # exams; each costs one more pass through the backbone
+_HEADLINE = ("plane", "task", "backbone", "image_size", "freeze_backbone", "epochs", "learning_rate", "seed")
 
 
-def starting_weights(network: ExamClassifier, earlier: Model | None) -> ExamClassifier:
-    """`network`, with the weights of an `earlier` model if there is one."""
-    if earlier is not None:
-        earlier.load_into(network, earlier.network().state_dict())
-        network.familiarity = None
-    return network
-
-
-class Publisher:
-    """Writes `models/` into `output_dir`, which becomes a whole bundle, or else into `bundle_root`.
+@torch.no_grad()
+def finish(job: TrainingJob, scores: torch.Tensor, epochs: Sequence[torch.Tensor], training: Training) -> Model:
+    """Fit what the job's network still lacks, and describe it.
 
     Args:
-        finding: the name of what the labels say.
-        declared: the "network", "preprocessing" and "settings" as JSON.
-        recipe: the training config's top-level entries. Those that differ from the bundle's train.json are stored.
-        table: how the dataset was read, which evaluation repeats for the same table.
-        earlier: the model that training started from. What it had seen counts as seen.
-        accept: with "unproven", such a model replaces one that is there.
+        scores: of the validation exams, in the epoch that was kept.
+        epochs: their logits in each epoch that this one was chosen from.
     """
+    cohort, network = job.audit, job.network.eval()
+    labels, kept = (
+        torch.tensor([e.record.label for e in cohort.part("val")]),
+        network.combine(scores.to(network.device)),
+    )
+    p = p_against_chance(
+        torch.stack([kept.cpu(), *epochs]).numpy(), labels.numpy(), [e.group for e in cohort.part("val")]
+    )
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        validation = validation_summary(_calibrate(job, scores, labels), labels, p)
+        _fit_familiarity(job)
+    calibration = {key: value.tolist() for key, value in network.calibration.state_dict().items()}
+    decision = job.operating_point.fit(*validation.arrays())
+    description = _description(
+        job, Finding(job.settings.finding, cohort.classes, decision, calibration, validation), training
+    )
+    return Model(description, None, _dataset(job), [_split_row(entry, cohort.classes) for entry in cohort.entries])
 
-    def __init__(
-        self,
-        network: ExamClassifier,
-        cohort: Cohort,
-        operating_point: OperatingPoint,
-        *,
-        finding: str,
-        bundle_root: str | os.PathLike,
-        output_dir: str | os.PathLike | None,
-        declared: Mapping[str, Any],
-        recipe: Mapping[str, Any],
-        table: Mapping[str, Any],
-        earlier: Model | None = None,
-        embeddings: EmbeddingCache | None = None,
-        accept: Collection[str] | None = None,
-    ) -> None:
-        self.network, self.cohort, self.operating_point, self.earlier = network, cohort, operating_point, earlier
-        self.source, self.target = Path(bundle_root), Path(output_dir or bundle_root)
-        self.declared, self.recipe, self.table = declared, recipe, table
-        self.finding, self.embeddings, self.accept = str(finding), embeddings, accept or ()
 
-    @torch.no_grad()
-    def finish(self, scores: torch.Tensor, epochs: Sequence[torch.Tensor], training: Training) -> Model:
-        """Fit what the network still lacks, and describe it.
+def save(job: TrainingJob, model: Model, *, may_replace: bool) -> Path:
+    """Into the job's target or, if a model there must stay, into the run's folder. Returns which."""
+    may_replace = may_replace and (model.finding.is_proven or Cause.UNPROVEN in job.settings.accept)
+    with store.locked(job.target):
+        target = job.folder / "bundle" if not may_replace and (job.target / "models/model.pt").exists() else job.target
+        is_template = target.resolve().parent == shipped("bundles").resolve()  # `mskmri init` copies its configs
+        config = None if is_template else own_config(job.source) | model.description.recipe
+        save_model(target, job.source, model, job.network, config)
+    return target
 
-        Args:
-            scores: of the validation exams, in the epoch that was kept.
-            epochs: their logits in each epoch that this one was chosen from.
-        """
-        cohort, earlier, network = self.cohort, self.earlier, self.network.eval()
-        patients = dict(zip(map(id, cohort.entries), cohort.groups(), strict=True))
-        labels = torch.tensor([entry.record.label for entry in cohort.part("val")])
-        kept = network.combine(scores.to(network.calibration.scale.device)).cpu()
-        owners = [patients[id(entry)] for entry in cohort.part("val")]
-        p = p_against_chance(torch.stack([kept, *epochs]).numpy(), labels.numpy(), owners)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            logits = self._calibrate(scores, labels)
-            self._fit_familiarity(patients)
-        validation = validation_summary(logits, labels, p)
-        calibration = {key: value.tolist() for key, value in network.calibration.state_dict().items()}
-        decision = self.operating_point.fit(*validation.arrays())
 
-        training.exams = {split: cohort.counts(split) for split in SPLITS}
-        training.patients = {split: len({entry.record.group for entry in cohort.part(split)}) for split in SPLITS}
-        training.started_from = earlier.version if earlier else None
-        profile = profile_of([e.facts for e in cohort.part("train")], earlier.description.profile if earlier else {})
-        meta, shipped = read_json(self.source / "configs/metadata.json"), training_config(self.source)
-        description = Description(
-            name=meta["name"],
-            version=meta["version"],
-            findings=[Finding(self.finding, cohort.classes, decision, calibration, validation)],
-            settings=self.declared["settings"],
-            network=without_downloads(self.declared["network"]),
-            preprocessing=self._preprocessing(profile),
-            recipe={key: value for key, value in self.recipe.items() if value != normalised(shipped.get(key))},
-            profile=profile,
-            training=training,
-            seen={split: self._seen(split) for split in ("train", "val")},
+def _inputs(job: TrainingJob, entry: Entry) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Slices, their feature maps, and the lengths."""
+    device, lengths = job.network.device, torch.tensor([entry.facts.lengths])
+    slices = job.audit.cache.pixels(entry).transpose(0, 1).to(device).float()
+    maps = job.embeddings.maps(entry).to(device) if job.embeddings else job.network.features(slices, lengths)
+    return slices, maps, lengths
+
+
+def _calibrate(job: TrainingJob, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    network = job.network
+    if (
+        network.flips or job.settings.precision or network.device.type == "cuda"
+    ):  # validation had no flips, or fewer bits
+        scores = torch.cat([network.averaged_scores(*_inputs(job, entry)) for entry in job.audit.part("val")])
+    network.fit_combination(scores.cpu(), labels)
+    logits = network.combine(scores.to(network.device)).cpu()
+    calibration = fit_calibration(logits, labels)
+    network.calibration.load_state_dict(calibration.state_dict())
+    return calibration(logits)
+
+
+def _fit_familiarity(job: TrainingJob) -> None:
+    entries = job.audit.part("train") + job.audit.part("val")
+    entries = entries[:: -(-len(entries) // _MOST_FOR_FAMILIARITY)]
+    rows = [summaries(*_inputs(job, entry)) for entry in progress(entries, "Learning what is familiar")]
+    patients = [entry.group for entry in entries for _ in entry.facts.lengths]
+    familiarity = fit_familiarity([torch.cat(view).cpu() for view in zip(*rows, strict=True)], patients)
+    job.network.familiarity = familiarity.to(job.network.device)
+
+
+def _description(job: TrainingJob, finding: Finding, training: Training) -> Description:
+    cohort, earlier, declared = job.audit, job.earlier, job.settings.declared
+    training.exams = {split: cohort.counts(split) for split in SPLITS}
+    training.patients = {split: len({entry.record.group for entry in cohort.part(split)}) for split in SPLITS}
+    training.started_from = earlier.version if earlier else None
+    exams = cohort.part("train")
+    profile = profile_of([entry.facts for entry in exams], earlier.description.profile if earlier else {})
+    network, meta = without_downloads(declared("network_def")), read_json(job.source / "configs/metadata.json")
+    settings = {key: declared(key) for key in _HEADLINE} | {"batch_size": job.batches.batch_size}
+    for key in ("loss", "optimizer"):
+        settings[key] = component_name(job.settings.recipe[key])
+    if job.is_wrapped:
+        settings["backbone"] = component_name(network)
+        network = {"_target_": "mskmri.ModuleClassifier", "module": network, "num_classes": len(finding.classes)}
+    seen = {split: {entry.facts.fingerprint for entry in cohort.part(split)} for split in ("train", "val")}
+    description = Description(
+        name=meta["name"],
+        version=meta["version"],
+        findings=[finding],
+        settings=settings,
+        network=network,
+        preprocessing=declared("preprocessing"),
+        input_size=exams[0].facts.size,
+        input_peak=max(entry.facts.peak for entry in exams),
+        recipe=job.settings.recipe,
+        profile=profile,
+        training=training,
+        seen={split: sorted(own.union(earlier.seen(split) if earlier else ())) for split, own in seen.items()},
+    )
+    if rules := description.loader.get("rules"):  # from now on it prefers the contrasts that the model has learned
+        named = all(entry.record.series for entry in exams)
+        rules["contrasts"] = ranked_contrasts(rules.get("contrasts", []), profile, named=named)
+    return description
+
+
+def _split_row(entry: Entry, classes: Sequence[str]) -> dict[str, Any]:
+    record = entry.record
+    names = {"exam": record.exam, "series": record.series, "patient_id": record.patient, "split": record.split}
+    return names | {"label": classes[record.label or 0], "fingerprint": entry.facts.fingerprint}
+
+
+def _dataset(job: TrainingJob) -> dict[str, Any]:
+    source, patients = Path(job.listing.source or "").resolve(), {}
+    for split in ("train", "val"):
+        earlier = job.earlier.dataset.get("patients", {}).get(split, []) if job.earlier else []
+        patients[split] = sorted(
+            {canonical(e.record.patient) for e in job.audit.part(split) if e.record.patient} | {*earlier}
         )
-        return Model(description, None, self._dataset(), list(map(self._split_row, cohort.entries)))
+    sha256 = file_sha256(source) if source.is_file() else None
+    return {"source": str(source), "sha256": sha256, **job.settings.table, "patients": patients}
 
-    def save(self, model: Model, aside: Path, *, may_replace: bool = True) -> Path:
-        """Into the target or, if a model there must stay, into `aside`. Returns which."""
-        may_replace = may_replace and (model.finding.is_proven or Cause.UNPROVEN in self.accept)
-        with store.locked(self.target):
-            target = aside if not may_replace and (self.target / "models/model.pt").exists() else self.target
-            save_model(target, self.source, model, self.network)
-        return target
 
-    def _inputs(self, entry: Entry) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Slices, their feature maps, and the lengths."""
-        device, lengths = self.network.calibration.scale.device, torch.tensor([entry.facts.lengths])
-        slices = self.cohort.cache.pixels(entry).transpose(0, 1).to(device).float()
-        maps = self.embeddings.maps(entry).to(device) if self.embeddings else self.network.features(slices, lengths)
-        return slices, maps, lengths
-
-    def _calibrate(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        network, device = self.network, self.network.calibration.scale.device
-        if network.flips or device.type == "cuda":  # validation had no flips, and on a GPU it had fewer bits
-            scores = torch.cat([network.averaged_scores(*self._inputs(entry)) for entry in self.cohort.part("val")])
-        network.fit_combination(scores.cpu(), labels)
-        logits = network.combine(scores.to(device)).cpu()
-        calibration = fit_calibration(logits, labels)
-        network.calibration.load_state_dict(calibration.state_dict())
-        return calibration(logits)
-
-    def _fit_familiarity(self, patients: Mapping[int, int]) -> None:
-        entries = self.cohort.part("train") + self.cohort.part("val")
-        entries = entries[:: -(-len(entries) // _MOST_FOR_FAMILIARITY)]
-        rows = [summaries(*self._inputs(entry)) for entry in progress(entries, "Learning what is familiar")]
-        owners = [patients[id(entry)] for entry in entries for _ in entry.facts.lengths]
-        familiarity = fit_familiarity([torch.cat(view).cpu() for view in zip(*rows, strict=True)], owners)
-        self.network.familiarity = familiarity.to(self.network.calibration.scale.device)
-
-    def _seen(self, split: str) -> list[str]:
-        own = {entry.facts.fingerprint for entry in self.cohort.part(split)}
-        return sorted(own | (self.earlier.seen(split) if self.earlier else set()))
-
-    def _preprocessing(self, profile: Mapping[str, Any]) -> dict[str, Any]:
-        """From now on the loader prefers the contrasts that the model has learned."""
-        preprocessing = copy.deepcopy(self.declared["preprocessing"])
-        if rules := preprocessing.get("transforms", [{}])[0].get("rules"):
-            named = all(entry.record.series for entry in self.cohort.part("train"))
-            rules["contrasts"] = ranked_contrasts(rules.get("contrasts", []), profile, named=named)
-        return preprocessing
-
-    def _split_row(self, entry: Entry) -> dict[str, Any]:
-        record = entry.record
-        names = {"exam": record.exam, "series": record.series, "patient_id": record.patient, "split": record.split}
-        return names | {"label": self.cohort.classes[record.label or 0], "fingerprint": entry.facts.fingerprint}
-
-    def _dataset(self) -> dict[str, Any]:
-        source = Path(self.cohort.listing.source or "").resolve()
-        earlier = self.earlier.dataset.get("patients", {}) if self.earlier else {}
-        patients = {
-            split: {canonical(e.record.patient) for e in self.cohort.part(split) if e.record.patient}
-            for split in ("train", "val")
-        }
-        return {
-            "source": str(source),
-            "sha256": file_sha256(source) if source.is_file() else None,
-            **plain(self.table),
-            "patients": {split: sorted(ids.union(earlier.get(split, []))) for split, ids in patients.items()},
-        }
-
-    def closing_message(self, model: Model, bundle: Path) -> str:
-        listing, finding = self.cohort.listing, model.finding
-        source = Path(listing.source or "")
-        data: list[object] = ["--dataset_dir", source if source.is_dir() else source.parent]
-        data += ["--labels", source.name] if listing.layout == "table" and source.name != "labels.csv" else []
-        data += [] if self.cohort.part("test") else ["--split", "val"]
-        data += ["--accept", ",".join(sorted(self.cohort.accepted))] if self.cohort.accepted else []
-        lines = [f"\nSaved epoch {model.description.training.best_epoch} in {bundle / 'models'}.", verdict(finding)]
-        lines.append(f"Its reports call the finding: {finding.name}. Training takes another name as --finding.")
-        if store.earlier_models(bundle):
-            lines.append(f"Earlier models are kept in {bundle / 'models/previous'}.")
-        commands = [workflow_command(bundle, "evaluate", *data, "--output_dir", "eval")]
-        if finding.is_proven:
-            commands.append(
-                workflow_command(bundle, "inference", "--dataset_dir", "EXAMS", "--output_dir", "predictions")
-            )
-            commands.append(command("mskmri", "export", bundle))
-        return "\n".join([*lines, "\n  ".join(["Next:", *commands])])
+def closing_message(job: TrainingJob, model: Model, bundle: Path) -> str:
+    cohort, finding, source = job.audit, model.finding, Path(job.listing.source or "")
+    data: list[object] = ["--dataset_dir", source if source.is_dir() else source.parent]
+    data += ["--labels", source.name] if job.listing.layout == "table" and source.name != "labels.csv" else []
+    data += [] if cohort.part("test") else ["--split", "val"]
+    data += ["--accept", ",".join(sorted(cohort.accepted))] if cohort.accepted else []
+    lines = [f"\nSaved epoch {model.description.training.best_epoch} in {bundle / 'models'}.", verdict(finding)]
+    lines.append(f"Its reports call the finding: {finding.name}. Training takes another name as --finding.")
+    if store.earlier_models(bundle):
+        lines.append(f"Earlier models are kept in {bundle / 'models/previous'}.")
+    commands = [workflow_command(bundle, "evaluate", *data, "--output_dir", "eval")]
+    if finding.is_proven:
+        commands.append(workflow_command(bundle, "inference", "--dataset_dir", "EXAMS", "--output_dir", "predictions"))
+        commands.append(command("mskmri", "export", bundle))
+    return "\n".join([*lines, "\n  ".join(["Next:", *commands])])
 
 
 def verdict(finding: Finding) -> str:

@@ -1,21 +1,21 @@
-"""One update from a batch of exams of different lengths."""
+"""One update, or one validation step, from a batch of exams of different lengths."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from monai.engines import IterationEvents, SupervisedTrainer
+from monai.data import MetaTensor
+from monai.engines import IterationEvents, SupervisedTrainer, Workflow
 from torch import nn
 
 from mskmri.networks.classifier import ExamClassifier
-from mskmri.training.data import ExamBatches
-from mskmri.transforms.augment import RandSliceAugment
+from mskmri.networks.speed import slices_that_fit, uses_exam_statistics
 
-_CPU_ACTIVATION_BYTES = 4 * 2**30
-_GPU_ACTIVATION_SHARE = 0.5  # of the card; the rest is for weights, optimiser state and workspace
+if TYPE_CHECKING:
+    from mskmri.training.job import TrainingJob
 
 Batch = Sequence[dict[str, Any]]
 
@@ -25,14 +25,11 @@ class Scores(nn.Module):
 
     Args:
         embedded: the input is feature maps, not slices.
-        compile: `torch.compile` the backbone.
     """
 
-    def __init__(self, network: ExamClassifier, embedded: bool = False, compile: bool = False) -> None:
+    def __init__(self, network: ExamClassifier, embedded: bool = False) -> None:
         super().__init__()
         self.network, self.embedded = network, embedded
-        for encoder in network.encoders() if compile else ():
-            encoder.compile_backbone()
 
     def forward(self, packed: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         return self.network.scores(packed if self.embedded else self.network.features(packed, lengths), lengths)
@@ -55,110 +52,88 @@ def mixed_precision(device: torch.device | str) -> torch.dtype | None:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
+def autocast(device: torch.device, precision: torch.dtype | None) -> Any:
+    return nullcontext() if precision in (None, torch.float32) else torch.autocast(device.type, precision)
+
+
 def summed_loss(loss: Callable, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """The mean over exams of the sum over a network's P outputs."""
     return loss(scores.flatten(0, 1), labels[:, None].expand(scores.shape[:2]).flatten()).mean() * scores.shape[1]
 
 
-def pack(batch: Batch, device: torch.device, non_blocking: bool = True, augment: Callable | None = None) -> tuple:
-    """A `prepare_batch`: the exams end to end, their labels, and their lengths, which stay on the CPU."""
-    stacks: list[torch.Tensor] = []
+def pack(batch: Batch, device: torch.device, augment: Callable | None = None) -> tuple[torch.Tensor, ...]:
+    """The exams' slices or maps one after another, their labels, and their lengths, which stay on the CPU."""
+    stacks, lengths = [], []
     for item in batch:
-        image = item["image"].to(device, non_blocking=non_blocking)
-        stacks += augment(image, item) if augment else [image.float()]
-    labels = torch.tensor([item["label"] for item in batch]).to(device, non_blocking=non_blocking)
-    lengths = torch.tensor([item["lengths"] for item in batch])
-    return torch.cat(stacks) if len(stacks) > 1 else stacks[0], labels, (lengths,), {}
+        if "maps" in item:
+            planes = item["maps"].to(device, non_blocking=True).split(item["lengths"])
+        else:
+            planes = item["image"].to(device, non_blocking=True).float().split(item["lengths"], dim=1)
+            planes = [(augment(plane, item) if augment else plane).transpose(0, 1) for plane in planes]
+        stacks += planes
+        lengths.append([len(plane) for plane in planes])
+    labels = torch.tensor([item["label"] for item in batch]).to(device, non_blocking=True)
+    return torch.cat(stacks) if len(stacks) > 1 else stacks[0], labels, torch.tensor(lengths)
+
+
+def hand_over(engine: Workflow, batch: Batch, logits: torch.Tensor, labels: torch.Tensor, **shared: Any) -> list[dict]:
+    """Give the engine a dictionary for each exam, as MONAI's own steps do after decollating."""
+    engine.state.output = []
+    for item, pred, label in zip(batch, logits.detach().float(), labels, strict=True):
+        meta = {"filename_or_obj": item["name"]}
+        image = MetaTensor(item.get("image", torch.empty(0)), meta=meta)
+        engine.state.output.append({"image": image, "image_meta_dict": meta, "pred": pred, "label": label, **shared})
+    engine.state.batch = [dict(output) for output in engine.state.output]
+    engine.fire_event(IterationEvents.MODEL_COMPLETED)
+    return engine.state.output
 
 
 class PackedStep:
     """An `iteration_update` that makes one update from one batch, in as many passes as memory calls for.
 
     Every exam counts the same however the batch is divided, also in a short last batch. Nothing here waits for the
-    GPU. `engine.state.output` has the batch's summed "loss" and the number of "exams".
-
-    Args:
-        network: the classifier inside the engine's `Scores`.
-        augmentation: drawn for each exam from the seed, the epoch and the exam, whichever process has it.
-        precision: the autocast type, if any.
-        slices_per_pass: by default, from the memory that one slice takes. A longer exam is recomputed in chunks in
-            the backward pass.
+    GPU. The output has each exam's logits as "pred", its "label", and the batch's mean "loss".
     """
 
-    def __init__(
-        self,
-        network: ExamClassifier,
-        batches: ExamBatches,
-        *,
-        augmentation: RandSliceAugment | None = None,
-        precision: torch.dtype | None = None,
-        slices_per_pass: int | None = None,
-    ) -> None:
-        self.network, self.batches, self.augmentation = network, batches, augmentation
-        self.precision, self.slices_per_pass = precision, slices_per_pass
-        self.scaler = torch.amp.GradScaler(enabled=precision == torch.float16)
+    def __init__(self, job: TrainingJob) -> None:
+        self.job, self.precision, self.slices_per_pass = job, job.settings.precision, job.settings.slices_per_pass
+        self.scaler = torch.amp.GradScaler(enabled=self.precision == torch.float16)
 
-    def __call__(self, engine: SupervisedTrainer, batch: Batch) -> dict[str, Any]:
-        device, weight = engine.state.device, self.batches.exam_weight(engine.state.iteration)
-        self.slices_per_pass = self.slices_per_pass or self._fitting_slices(device)
-        for encoder in self.network.encoders():
-            encoder.recompute_above = self.slices_per_pass
+    def __call__(self, engine: SupervisedTrainer, batch: Batch) -> list[dict]:
+        device, network = engine.state.device, self.job.network
+        weight = self.job.batches.exam_weight(engine.state.iteration)
+        if self.slices_per_pass is None:
+            with autocast(device, self.precision):
+                self.slices_per_pass = slices_that_fit(network)
+        self.job.speed.recompute_above = self.slices_per_pass
         engine.network.train()
         engine.optimizer.zero_grad()
-        passes = list(self._passes(batch))
-        total = torch.zeros((), device=device)
+        passes, results = list(self._passes(batch, 0 if uses_exam_statistics(network) else self.slices_per_pass)), []
         for exams in passes:
-            packed, labels, lengths, _ = pack(exams, device, augment=self.augmentation and self._augment)
+            packed, labels, lengths = pack(exams, device, self._augment if self.job.augmentation else None)
             with getattr(engine.network, "no_sync", nullcontext)() if exams is not passes[-1] else nullcontext():
-                with self._autocast(device):
-                    scores = engine.inferer(packed, engine.network, *lengths)
-                loss = summed_loss(engine.loss_function, scores.float(), labels) * len(exams)
+                with autocast(device, self.precision):
+                    scores = engine.inferer(packed, engine.network, lengths).float()
+                loss = summed_loss(engine.loss_function, scores, labels) * len(exams)
                 self.scaler.scale(loss * weight).backward()
-            total += loss.detach() * (weight > 0)
-        engine.state.output = {"loss": total, "exams": len(batch) * (weight > 0)}
+            results.append((network.combine(scores.detach()), labels, loss.detach()[None]))
         engine.fire_event(IterationEvents.BACKWARD_COMPLETED)
         self.scaler.step(engine.optimizer)
         self.scaler.update()
-        engine.fire_event(IterationEvents.MODEL_COMPLETED)
-        return engine.state.output
+        logits, labels, losses = map(torch.cat, zip(*results, strict=True))
+        return hand_over(engine, batch, logits, labels, loss=losses.sum() / len(batch), counts=weight > 0)
 
-    def _autocast(self, device: torch.device) -> Any:
-        return torch.autocast(device.type, self.precision) if self.precision else nullcontext()
+    def _augment(self, stack: torch.Tensor, item: dict[str, Any]) -> torch.Tensor:
+        """Drawn from the seed, the epoch and the exam, whichever process has it."""
+        assert self.job.augmentation is not None
+        return self.job.augmentation(stack, int(self.job.batches.random(2, item["index"]).integers(2**31)))
 
-    def _augment(self, image: torch.Tensor, item: dict[str, Any]) -> list[torch.Tensor]:
-        assert self.augmentation is not None
-        random = self.batches.random(2, item["index"])
-        return [
-            self.augmentation(plane.transpose(0, 1), random).transpose(0, 1) for plane in image.split(item["lengths"])
-        ]
-
-    def _passes(self, batch: Batch) -> Iterator[Batch]:
-        limit = self.slices_per_pass or 0
-        if any(encoder.uses_exam_statistics() for encoder in self.network.encoders()):
-            limit = 0
+    @staticmethod
+    def _passes(batch: Batch, limit: int) -> Iterator[Batch]:
         start = slices = 0
         for end, item in enumerate(batch):
-            if end > start and slices + len(item["image"]) > limit:
+            if end > start and slices + sum(item["lengths"]) > limit:
                 yield batch[start:end]
                 start, slices = end, 0
-            slices += len(item["image"])
+            slices += sum(item["lengths"])
         yield batch[start:]
-
-    def _fitting_slices(self, device: torch.device) -> int:
-        """From the bytes that the backward pass keeps of one slice."""
-        encoder = self.network.encoders()[0].eval()
-        weights = {parameter.numel() for parameter in encoder.parameters()}
-        kept: dict[int, torch.Tensor] = {}
-
-        def keep(tensor: torch.Tensor) -> None:
-            if tensor.numel() not in weights or tensor.shape[0] == 1:  # not a weight, or autocast's copy of one
-                kept[tensor.data_ptr()] = tensor
-
-        with self._autocast(device), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
-            if not encoder.freeze:
-                encoder.embed(encoder.maps(torch.zeros(1, 1, encoder.image_size, encoder.image_size, device=device)))
-        per_slice = max(2**22, sum(tensor.nbytes for tensor in kept.values()))
-        kept.clear()
-        if device.type != "cuda":
-            return max(1, _CPU_ACTIVATION_BYTES // per_slice)
-        return max(1, int(torch.cuda.get_device_properties(device).total_memory * _GPU_ACTIVATION_SHARE / per_slice))

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from monai.transforms import Randomizable, Transform
+from monai.transforms import MapTransform, Randomizable, Transform
 
 
 class RandSliceAugment(Randomizable, Transform):
     """One random affine, flip, brightness and contrast for all slices of a stack, so that they stay aligned.
 
-    Takes (1, S, H, W) in [0, 1]. The defaults are the shoulder paper's.
+    Takes (1, S, H, W), and keeps it within [0, 1] or its own wider range. The defaults are the shoulder paper's.
 
     Args:
         rotation: the largest angle, in degrees.
@@ -37,9 +39,8 @@ class RandSliceAugment(Randomizable, Transform):
         self.ranges = np.array([math.radians(rotation), scale, 2 * shift, 2 * shift, brightness, contrast])
         self.probabilities = np.array([flip, reverse])
 
-    def __call__(self, image: torch.Tensor, random: np.random.Generator | None = None) -> torch.Tensor:
-        """Draws from `random` if it is given, and otherwise from the transform's own state."""
-        draws = (random or self.R).random(8)
+    def __call__(self, image: torch.Tensor) -> torch.Tensor:
+        draws = self.R.random(8)
         angle, zoom, dx, dy, brighter, sharper = ((2 * draws[:6] - 1) * self.ranges).tolist()
         flip, reverse = (draws[6:] < self.probabilities).tolist()
 
@@ -49,7 +50,9 @@ class RandSliceAugment(Randomizable, Transform):
         y = torch.linspace(1 / height - 1, 1 - 1 / height, height, device=image.device)[:, None]
         grid = torch.stack([cos * x + (dx - sin * y), sin * x + (dy + cos * y)], dim=-1)
 
-        stack = (image.flip(1) if reverse else image).float()
+        low, high = image.float().aminmax()
+        low, high = low.clamp(max=0), high.clamp(min=1)
+        stack = (image.flip(1) if reverse else image).float() - low
         if image.device.type == "cpu":  # its kernel gives each thread whole entries of the batch
             count, threads = stack.shape[1], torch.get_num_threads()
             stack = stack.reshape(
@@ -57,5 +60,17 @@ class RandSliceAugment(Randomizable, Transform):
             )
         stack = F.grid_sample(stack, grid.expand(len(stack), -1, -1, -1), align_corners=False).view(image.shape)
         gain = 1 + brighter
-        offset = stack.mean() * (-sharper * gain)  # contrast turns about the exam's mean
-        return torch.add(offset, stack, alpha=(1 + sharper) * gain, out=stack).clamp_(0, 1)
+        offset = low + stack.mean() * (-sharper * gain)  # contrast turns about the exam's mean
+        return torch.add(offset, stack, alpha=(1 + sharper) * gain, out=stack).clamp_(low, high)
+
+
+class RandSliceAugmentd(Randomizable, MapTransform):
+    """Dictionary form of `RandSliceAugment`."""
+
+    def __init__(self, keys: str = "image", **ranges: float) -> None:
+        MapTransform.__init__(self, keys)
+        self.transform = RandSliceAugment(**ranges)
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        self.transform.R = self.R
+        return dict(data) | {key: self.transform(data[key]) for key in self.key_iterator(data)}

@@ -22,7 +22,9 @@ MAX_SLICES = 1024
 
 
 def _with(voxels: torch.Tensor, affine: np.ndarray | torch.Tensor, info: ExamInfo | None) -> MetaTensor:
-    return MetaTensor(voxels, affine=torch.as_tensor(affine), meta={} if info is None else {"exam": info})
+    return MetaTensor(
+        voxels, affine=torch.as_tensor(affine), meta={} if info is None else {"exam": replace(info, is_as_read=False)}
+    )
 
 
 def _parts(image: torch.Tensor) -> tuple[torch.Tensor, np.ndarray, ExamInfo | None]:
@@ -40,7 +42,7 @@ def fingerprint(stack: np.ndarray) -> str:
 class OrientSlices(Transform):
     """Permute and flip (1, X, Y, Z) to (1, slice, row, column) as a radiologist displays `plane`.
 
-    Nothing is interpolated, and an array without geometry is left as it is.
+    Nothing is interpolated, and an array without geometry stays as it was read.
 
     Args:
         plane: by default, the one that the exam was loaded for.
@@ -55,14 +57,20 @@ class OrientSlices(Transform):
     def __call__(self, image: torch.Tensor) -> MetaTensor:
         tensor, affine, info = _parts(image)
         voxels = tensor.reshape(tensor.shape[-3:]).cpu().numpy()
-        info = replace(info or ExamInfo(), grid=Grid(voxels.shape, affine))
-        if info.has_geometry:
-            if (plane := self.plane or info.plane) is None:
-                raise UserError("OrientSlices needs a plane, given to it or to the loader.")
-            axis = info.slice_axis if info.plane == plane else None
-            if axis is None:
-                axis, info.notes = geometry.slice_axis(affine, voxels.shape, plane, oblique=True)
-            voxels, affine = geometry.to_display(voxels, affine, plane, axis)
+        info = replace(info or ExamInfo())
+        info.grid, plane = info.grid or Grid(voxels.shape, affine), self.plane or info.plane
+        if not info.has_geometry:
+            display, info.slice_axis = np.eye(3), 0
+        elif plane is None:
+            raise UserError("OrientSlices needs a plane, given to it or to the loader.")
+        else:
+            display = geometry.DISPLAY[plane]
+            if info.plane != plane or info.slice_axis is None:
+                info.slice_axis, info.notes = geometry.slice_axis(
+                    info.grid.affine, info.grid.shape, plane, oblique=True
+                )
+        axis = geometry.axis_along(affine, info.grid.affine[:3, info.slice_axis])  # a transform may have moved it
+        voxels, affine = geometry.to_display(voxels, affine, display, axis)
         if len(voxels) > MAX_SLICES:
             raise UserError(f"it has {len(voxels)} slices, past the limit of {MAX_SLICES}. Crop it to the joint.")
         stack = np.array(voxels, dtype=np.float32, order="C")
@@ -88,23 +96,23 @@ class ScaleExamIntensity(Transform):
 
 
 class ResizeSlices(Transform):
-    """Fit each slice into `size` x `size`, keeping its proportions in millimetres, centred on zeros."""
+    """Fit each slice into `size` x `size`, keeping its proportions in millimetres, centred on background."""
 
     def __init__(self, size: int, mode: str = "bicubic") -> None:
         self.size, self.mode = size, mode
 
     def __call__(self, image: torch.Tensor) -> MetaTensor:
         tensor, affine, info = _parts(image)
-        old = np.array(tensor.shape[-2:])
+        old, low, high = np.array(tensor.shape[-2:]), min(0, tensor.min().item()), max(1, tensor.max().item())
         extent = old * geometry.spacings(affine)[1:]
         # The small offset keeps an exact half from rounding differently after a header's loss of precision.
         new = np.maximum(1, np.floor(self.size * extent / extent.max() + 0.5013)).astype(int)
         if (new != old).any():
-            tensor = F.interpolate(tensor, new.tolist(), mode=self.mode, antialias=True).clamp_(0, 1)
+            tensor = F.interpolate(tensor, new.tolist(), mode=self.mode, antialias=True).clamp_(low, high)
         top, left = before = (self.size - new) // 2
         bottom, right = self.size - new - before
         if (new != self.size).any():
-            tensor = F.pad(tensor, (left, right, top, bottom))
+            tensor = F.pad(tensor, (left, right, top, bottom), value=low)
         to_old = np.diag([1, *(old / new), 1])
         to_old[1:3, 3] = (0.5 - before) * old / new - 0.5
         return _with(tensor, affine @ to_old, info)

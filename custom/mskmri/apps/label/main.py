@@ -14,6 +14,7 @@ from mskmri.apps.label.dicomweb import DicomWebSource
 from mskmri.apps.label.sources import FolderSource
 from mskmri.apps.label.tasks import Classify, Heatmap, LiveBundle, MostUncertain, RandomExam, Uncertainty
 from mskmri.apps.label.training import Train
+from mskmri.config.settings import parsed
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError, install_excepthook
 
@@ -31,12 +32,10 @@ class ExamLabelApp(MONAILabelApp):
     def init_datastore(self) -> ExamDatastore:
         models = [bundle.model for bundle in self.bundles.values()]
         planes = {model.plane for model in models}
+        plane = planes.pop() if len(planes) == 1 else None
+        columns = parsed("columns", self.conf["overrides"].get("columns"))
         is_remote = self.studies.startswith(("http://", "https://"))
-        source = (
-            DicomWebSource(self.studies)
-            if is_remote
-            else FolderSource(Path(self.studies), planes.pop() if len(planes) == 1 else None)
-        )
+        source = DicomWebSource(self.studies) if is_remote else FolderSource(Path(self.studies), plane, columns)
         return ExamDatastore(source, Path(self.conf["labels_dir"] or source.labels_dir), models)
 
     def init_infers(self) -> dict[str, Any]:

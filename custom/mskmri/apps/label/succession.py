@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from mskmri.apps.serving import Served
 from mskmri.datasets.records import Record
-from mskmri.errors import Cause
+from mskmri.interface import load
 from mskmri.model.trained import Model
 from mskmri.spelling import canonical
 from mskmri.training.validation import auc_of
@@ -27,10 +26,10 @@ def judge(new: Model, current: Model, validation: Sequence[Record]) -> tuple[boo
         count = len(new.finding.validation.labels)
         return False, f"it is unproven: its {count} validation exams cannot tell it from chance. Label more exams"
     trained_on, patients = current.seen("train"), set(current.dataset.get("patients", {}).get("train", []))
-    served = [Served(model, accept=list(Cause)) for model in (new, current)]
+    served = [load(str(model.bundle), accept="all") for model in (new, current)]
     labels, scores = [], []
     for record in validation:
-        both = [serve(record)[0] for serve in served]
+        both = [model.score(record)[0].details for model in served]
         is_known = both[1].fingerprint in trained_on or canonical(record.patient) in patients
         if not is_known and all(prediction.probabilities is not None for prediction in both):
             labels.append(record.label)

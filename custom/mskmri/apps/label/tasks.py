@@ -16,11 +16,11 @@ from monailabel.interfaces.tasks.strategy import Strategy
 from scipy.stats import entropy
 
 from mskmri.apps.label.datastore import ExamDatastore
-from mskmri.apps.serving import Served
 from mskmri.datasets.records import Record
 from mskmri.errors import Cause, UserError
 from mskmri.inference.predict import Prediction
-from mskmri.inference.runtime import open_path
+from mskmri.inference.runtime import bundle_and_file, open_model
+from mskmri.interface import LoadedModel, load
 from mskmri.io.geometry import SIDES
 from mskmri.model.trained import Model
 from mskmri.reports.grid import write_nifti
@@ -34,14 +34,15 @@ class LiveBundle:
 
     def __init__(self, path: Path, accept: Sequence[str]) -> None:
         self.accept = accept
-        model, self._file = open_path(path)
+        bundle, self._file = bundle_and_file(path)
+        model = open_model(bundle, self._file)
         if model.bundle is None:
             raise UserError(
                 f"{path} is not in a bundle's models folder. Give the bundle, or the file where it was exported."
             )
         self.folder, self.name, self._model = model.bundle, model.bundle.name, model
         self._stamp, self._lock = self._written(), threading.RLock()
-        self._served: Served | None = None
+        self._served: LoadedModel | None = None
 
     def _written(self) -> int:
         return path.stat().st_ctime_ns if (path := self.folder / "models/model.json").exists() else 0
@@ -62,10 +63,10 @@ class LiveBundle:
 
     def predict(self, record: Record, explain: bool = False) -> tuple[list[Prediction], Model]:
         with self._lock:
-            if not (model := self.model).is_trained:
+            if not self.model.is_trained:
                 raise UserError(f"{self.name} has no trained weights yet. Label some exams, then train it.")
-            self._served = self._served or Served(model, self._file, self.accept)
-            return self._served(record, explain), model
+            self._served = self._served or load(self._file or self.folder, accept=self.accept or None)
+            return [result.details for result in self._served.score(record, explain)], self._served.model
 
 
 class Classify(InferTask):

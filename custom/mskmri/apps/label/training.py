@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import timm
 from monailabel.interfaces.tasks.train import TrainTask
 
 from mskmri.apps.label.datastore import ExamDatastore
 from mskmri.apps.label.succession import judge
 from mskmri.apps.label.tasks import LiveBundle
+from mskmri.config.settings import parsed, recipe_of
+from mskmri.config.values import anything
 from mskmri.config.workflows import run_workflow
 from mskmri.errors import UserError
 from mskmri.files import read_json, write_json
@@ -25,35 +27,29 @@ from mskmri.model.trained import Model
 _OUTCOME = "runs/label.json"  # of the last run
 
 
-def _flag(value: Any) -> bool:
-    return str(value).lower() in ("true", "1", "yes")
+# A request's names for settings. Its values reach a MONAI config, where a string can be code, so each is parsed first.
+_ALIASES = {"max_epochs": "epochs", "train_batch_size": "batch_size", "lr": "learning_rate"}
+_REQUESTABLE = ("epochs", "batch_size", "image_size", "seed", "learning_rate", "freeze_backbone")
 
 
-def _backbone(value: Any) -> str:
-    if not timm.is_model(name := str(value)) or not name.replace(".", "_").replace("-", "_").isidentifier():
-        raise ValueError("it is not a timm name")
-    return name
+def _requested(request: Mapping[str, Any]) -> dict[str, Any]:
+    request = {_ALIASES.get(name, name): value for name, value in request.items()}
+    settings = {key: parsed(key, request[key]) for key in _REQUESTABLE if key in request}
+    if "backbone" in request:
+        if not re.fullmatch(r"\w[\w.-]*", str(request["backbone"])):
+            raise UserError(f"the backbone {request['backbone']!r} is not a timm name.")
+        settings["backbone"] = str(request["backbone"])
+    return settings
 
 
 class Train(TrainTask):
-    # A request's values reach a MONAI config, where a string can be code, so each is parsed first.
-    _SETTINGS: tuple[tuple[str, str, Callable[[Any], Any]], ...] = (
-        *((name, "epochs", int) for name in ("epochs", "max_epochs")),
-        *((name, "batch_size", int) for name in ("batch_size", "train_batch_size")),
-        *((name, name, int) for name in ("image_size", "seed")),
-        *((name, "learning_rate", float) for name in ("learning_rate", "lr")),
-        ("val_split", "val_split", float),
-        ("freeze_backbone", "freeze_backbone", _flag),
-        ("backbone", "backbone", _backbone),
-    )
-
     def __init__(self, bundle: LiveBundle, overrides: Mapping[str, Any]) -> None:
         super().__init__("Trains on the labelled exams, keeping each patient on one side of the split.")
         self.bundle, self.overrides = bundle, overrides
 
     def config(self) -> dict[str, Any]:
         return {
-            "max_epochs": self.overrides.get("epochs", self.bundle.model.settings["epochs"]),
+            "max_epochs": parsed("epochs", self.overrides.get("epochs", self.bundle.model.settings["epochs"])),
             "val_split": 0.2,
             "pretrained": True,
         }
@@ -71,17 +67,14 @@ class Train(TrainTask):
         }
 
     def __call__(self, request: dict[str, Any], datastore: ExamDatastore) -> dict[str, Any]:
-        model, settings = self.bundle.model, dict(self.overrides)
-        for name, key, parse in self._SETTINGS:
-            try:
-                settings |= {key: parse(request[name])} if name in request else {}
-            except (TypeError, ValueError) as error:
-                raise UserError(f"{name} cannot be {request[name]!r}: {error}.") from None
-        if not 0 < (share := settings.pop("val_split", 0.2)) < 1:
+        model, settings = self.bundle.model, {**self.overrides, **_requested(request)}
+        share = anything(request.get("val_split", settings.pop("val_split", 0.2)))
+        if not isinstance(share, float) or not 0 < share < 1:
             raise UserError(f"val_split is the share of exams for validation, between 0 and 1, not {share}.")
+        settings.pop("columns", None)  # of the folder's table, not of the one that is written here
         settings["split_shares"] = {"train": 1 - share, "val": share, "test": 0}
         can_continue = model.is_trained and not model.description.training.members
-        if can_continue and _flag(request.get("pretrained", True)):
+        if can_continue and parsed("pretrained", request.get("pretrained", True)) is True:
             settings["start_from"] = self.bundle.folder
         if not (rows := [row for row in datastore.datalist() if row["label"] in model.classes]):
             raise UserError(f"no exam is labelled {' or '.join(model.classes)} yet.")
@@ -94,14 +87,14 @@ class Train(TrainTask):
             "accept": self.bundle.accept,
         }
         with tempfile.TemporaryDirectory() as scratch:
-            write_json(recipe := Path(scratch, "recipe.json"), model.description.recipe)
+            write_json(recipe := Path(scratch, "recipe.json"), recipe_of(model.description.recipe))
             run_workflow(self.bundle.folder, "train", [recipe], **settings)
         self._succeed(candidate, table)
         return self.stats()
 
     def _succeed(self, candidate: Path, table: Path) -> None:
         folder, new, current = self.bundle.folder, Model.in_bundle(candidate), self.bundle.model
-        serves, reason = judge(new, current, list_for_evaluation(new, table.parent, labels=table, split="val").records)
+        serves, reason = judge(new, current, list_for_evaluation(new, table.parent, table, "val").records)
         with store.locked(folder):
             if serves and Model.in_bundle(folder).identity != current.identity:
                 serves, reason = False, "another model was saved while the two were being compared"

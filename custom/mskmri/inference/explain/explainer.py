@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,7 +15,7 @@ from mskmri.datasets.prepared import PreparedExam
 from mskmri.errors import UserError
 from mskmri.inference.explain.methods import log_odds, reader
 from mskmri.inference.explain.taps import inputs_of
-from mskmri.inference.predict import Explanation
+from mskmri.inference.runtime import runnable
 from mskmri.model.trained import Model
 from mskmri.networks.classifier import ExamClassifier
 
@@ -23,6 +25,27 @@ METHODS = {
     "rollout": "attention rollout",
     "last_attention": "the last block's attention",
 }
+
+
+@dataclass
+class Explanation:
+    """Where a prediction came from. For a model of several planes, it covers the first."""
+
+    exam: PreparedExam
+    method: str
+    target: int  # the class that is explained
+    maps: np.ndarray  # (S, H, W) on the network's input, in [0, 1], with one scale for all slices
+    curve: np.ndarray | None = None  # the T-distribution's weights, which sum to 1
+
+    @property
+    def slices(self) -> np.ndarray:
+        return self.exam.shown
+
+    @property
+    def relevance(self) -> np.ndarray:
+        """Each slice's share of the map."""
+        totals = self.maps.sum(axis=(1, 2), dtype=float)
+        return totals / (totals.sum() or 1)
 
 
 class Explainer:
@@ -42,15 +65,17 @@ class Explainer:
 
     @cached_property
     def _network(self) -> ExamClassifier:
-        return (self.network or self.model.network()).requires_grad_(False)
+        return (self.network or runnable(self.model)).requires_grad_(False)
 
     def __call__(self, exam: PreparedExam, target: int | None = None) -> tuple[Any, Explanation]:
         """What the network's `assess` gives, and the explanation of `target`, by default the predicted class."""
         network, count = self._network, exam.facts.slices
-        slices = exam.image.transpose(0, 1).to(network.calibration.scale.device)
+        if not network.encoders():
+            raise UserError("heatmaps need a network that is built on mskmri.SliceEncoder. Leave out --explain.")
+        slices = exam.image.transpose(0, 1).to(network.device)
         with ExitStack() as hooks, torch.enable_grad():
             members = [member.first_plane() for member in getattr(network, "members", [network])]
-            readers = [reader(member, self.method, hooks) for member in members]
+            readers = [reader(member, self.method, slices.shape[2:], hooks) for member in members]
             weighted = [inputs_of(member.attention, hooks) if member.attention else [] for member in members]
             raw, unfamiliarity = network.uncalibrated(slices, torch.tensor([exam.facts.lengths]))
             logits = network.calibration(raw.detach())

@@ -14,14 +14,15 @@ from mskmri.io.dicom.headers import Frame, Stack
 from mskmri.io.vocabulary import meanings, plain
 
 _STUDY_TEXTS = ("StudyDescription", "RequestedProcedureDescription", "PerformedProcedureStepDescription")
+_SIDE_TAGS = ("FrameLaterality", "ImageLaterality", "Laterality")
 _LATERALITY = {"L": "left", "R": "right"}
 _REGION_CODES = {"72696002": "knee", "T-D9200": "knee", "16982005": "shoulder", "T-D2220": "shoulder"}
 _APART_MM = 30  # from the midline, in opposite directions: two joints
 
 
 def _cleaned(text: str) -> str:
-    without_diagnosis = re.sub(r"(?i)\bdx\s*:", " ", text)
-    return words.without(plain(without_diagnosis), words.NEITHER_SIDE_NOR_PART)
+    text = re.sub(r"(?i)\bdx\s*:|\b[ld]['`\u2019\u00b4]", " ", text)  # a diagnosis, and French articles
+    return words.without(plain(text), words.NEITHER_SIDE_NOR_PART)
 
 
 def _series_text(stack: Stack) -> str:
@@ -58,7 +59,7 @@ def other_part(stack: Stack, study: Sequence[Stack], wanted: str) -> str | None:
 def _sides_in(text: str) -> set[str]:
     text, joint = _cleaned(text), words.pattern(",".join(words.BODY_PARTS.values()))
     short = meanings(text, words.SHORT_SIDES, after=rf"(?:$| {joint}\b)")
-    short += meanings(text, words.SHORT_SIDES, before=rf"\b{joint} ", after=r"\b(?! contrast)")
+    short += meanings(text, words.SHORT_SIDES, before=rf"\b{joint} ")
     return {*meanings(text, words.SIDES), *short}
 
 
@@ -66,11 +67,12 @@ def _only(sides: set[str]) -> str | None:
     return next(iter(sides)) if len(sides) == 1 else None
 
 
-def _own_side(stack: Stack) -> str | None:
+def own_side(stack: Stack) -> str | None:
     """By the series' own tag and description. If they disagree, its position decides."""
     frame = stack.first
-    tags = [frame.text(key).upper() for key in ("FrameLaterality", "ImageLaterality", "Laterality")]
+    tags = [frame.text(key).upper() for key in _SIDE_TAGS]
     sides = {_LATERALITY[tag] for tag in tags if tag in _LATERALITY} | _sides_in(stack.description)
+    sides = sides or _sides_in(frame.text("ProtocolName"))
     return geometry.side_from_position(stack.affine, stack.shape) if len(sides) > 1 else _only(sides)
 
 
@@ -81,7 +83,7 @@ def _named_plane(stack: Stack) -> str | None:
 def sides_of(study: Sequence[Stack]) -> dict[Stack, str]:
     """The side of each series of a study of both sides, where it can be told. Empty for a study of one joint."""
     centres = {stack: geometry.centre_of(stack.affine, stack.shape) for stack in study}
-    stated = {stack: side for stack in study if (side := _own_side(stack))}
+    stated = {stack: side for stack in study if (side := own_side(stack))}
     if len(set(stated.values())) < 2:
         placed = {stack: "right" if c[0] > 0 else "left" for stack, c in centres.items() if abs(c[0]) > _APART_MM}
         return placed if len(set(placed.values())) == 2 else {}
@@ -94,12 +96,11 @@ def sides_of(study: Sequence[Stack]) -> dict[Stack, str]:
 
 
 def stated_side(study: Sequence[Stack]) -> str | None:
-    """Of a study of one joint: from its series, or else from its own description."""
-    sides = {side for stack in study if (side := _own_side(stack))}
-    if not sides:
-        sides = {side for key in _STUDY_TEXTS for side in _sides_in(study[0].first.text(key))}
-        sides |= _sides_in(study[0].first.text("BodyPartExamined"))
-    return _only(sides)
+    """Of a study of one joint. None if its series and its own description disagree."""
+    sides = {side for stack in study if (side := own_side(stack))}
+    described = {side for key in (*_STUDY_TEXTS, "BodyPartExamined") for side in _sides_in(study[0].first.text(key))}
+    is_tagged = any(stack.first.text(*_SIDE_TAGS).upper() in _LATERALITY for stack in study)
+    return _only(sides if is_tagged or len(described) > 1 else sides | described)
 
 
 def apparent_side(study: Sequence[Stack], *, oblique: bool) -> str | None:

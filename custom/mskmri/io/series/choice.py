@@ -12,7 +12,7 @@ from mskmri.io.dicom.headers import Stack
 from mskmri.io.series import anatomy, contrast
 from mskmri.io.series.completeness import missing_slices
 from mskmri.io.series.contrast import CONTRASTS, FLUID_SENSITIVE
-from mskmri.io.vocabulary import Role
+from mskmri.io.vocabulary import Role, plain
 from mskmri.io.volume import BothSides
 from mskmri.spelling import canonical
 
@@ -85,6 +85,9 @@ def describe(stacks: Sequence[Stack], rules: SeriesRules) -> list[Series]:
     study = [stack for stack in stacks if stack.first.get("Modality") in ("MR", None)]
     if not study:
         raise UserError(f"its modality is {stacks[0].first.get('Modality')}, not MR. Give an MRI exam")
+    for key in ("PatientName", "PatientBirthDate", "StudyDate"):  # some anonymisers give all the same UID and id
+        if len({plain(stack.first.text(key)) for stack in study} - {""}) > 1:
+            raise UserError(f"its series share a study UID but differ in {key}. Give each study's own folder")
     described = [
         Series(
             stack,
@@ -101,7 +104,7 @@ def describe(stacks: Sequence[Stack], rules: SeriesRules) -> list[Series]:
     for series in described:
         if each:
             series.side = each.get(series.stack)
-            series.side_is_stated = anatomy.stated_side([series.stack]) == series.side
+            series.side_is_stated = anatomy.own_side(series.stack) == series.side
         else:
             series.side, series.side_is_stated = side, bool(stated)
         series.plane = anatomy.plane_of(series.stack, series.side, oblique=rules.oblique)

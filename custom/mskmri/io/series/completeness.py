@@ -1,4 +1,4 @@
-"""Whether an evenly spaced stack has lost slices: at its ends, or a whole pass of them."""
+"""Whether an evenly spaced stack has lost slices: at its ends, a whole pass of them, or their pixels."""
 
 from __future__ import annotations
 
@@ -41,3 +41,24 @@ def missing_slices(stack: Stack, study: Sequence[Stack]) -> str | None:
 def _is_same_scan(one: Stack, other: Stack) -> bool:
     timing = [stack.first.number("RepetitionTime") for stack in (one, other)]
     return timing[0] == timing[1] and one.shape == other.shape and np.allclose(one.affine, other.affine, atol=0.05)
+
+
+def blanked(layers: np.ndarray, is_blank: np.ndarray) -> str | None:
+    """What shows that zeros took the place of pixels. Masking, padding and registration leave only the ends blank."""
+    filled = np.flatnonzero(~is_blank)
+    if not 0 < len(filled) < len(layers):
+        return None
+    signal = [layers[i].ravel(order="K") != layers[is_blank.argmax(), 0, 0] for i in filled]
+    amounts = np.count_nonzero(signal, axis=1)
+    is_full = amounts > amounts.max() / 2
+    has_hole = (is_full[:-1] & (np.diff(filled) > 1)).any()
+    is_mostly_gone = filled[-1] + 1 < len(layers) / 2 and is_full[-2:].any()
+    if has_hole or is_mostly_gone or (is_blank[-1] and len(signal) > 1 and _stops_short(*signal[-2:])):
+        return f"{is_blank.mean():.0%} of its image is blank"
+    return None
+
+
+def _stops_short(before: np.ndarray, last: np.ndarray) -> bool:
+    """Whether a layer is as full as the one before it up to some place in the file, and empty from there on."""
+    end = np.flatnonzero(last)[-1] + 1
+    return before[end:].sum() > max(8, (len(last) - end) / 2) and last.sum() > 0.95 * before[:end].sum()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from mskmri.io import vocabulary as words
@@ -23,31 +22,25 @@ def stand_ins(contrast: str) -> Sequence[str]:
     return FLUID_SENSITIVE if contrast in FLUID_SENSITIVE else (contrast,)
 
 
-def _dixon_ending(stack: Stack) -> tuple[str, str | None]:
-    """The description less a word at its start or end that may name a Dixon image, and that image."""
-    text = words.without(plain(stack.description), f"image, images, only, {words.UNCORRECTED}")
-    for image, entries in words.DIXON_IMAGES.items():
-        for place in (rf"^{words.pattern(entries)}\b", rf"\b{words.pattern(entries)}$"):
-            rest = re.sub(place, "", text).strip()
-            if (
-                rest != text
-                and not says(text, "fat sat*, fat sup*", before="^")
-                and not says(text, "t1 w, t2 w", after="$")
-            ):
-                return rest, image
+def _dixon_word(stack: Stack) -> tuple[str, str | None]:
+    """The description less a word that may name a Dixon image, and that image. A first or last word comes first."""
+    text = words.without(plain(stack.description), f"{words.NO_DIXON_IMAGE}, {words.UNCORRECTED}")
+    for before, after in (("^", r"\b"), (r"\b", "$"), (r"\b", r"\b")):
+        for image in meanings(text, words.DIXON_IMAGES, before=before, after=after):
+            return words.without(text, words.DIXON_IMAGES[image]), image
     return text, None
 
 
 def _image_kind(stack: Stack, study: Sequence[Stack]) -> str | None:
-    """A `Role`, "water" or "in phase". A last `W` or `FAT` may also mean weighted or fat-suppressed."""
+    """A `Role`, "water" or "in phase". A `W` or `FAT` may also mean weighted or fat-suppressed."""
     if kind := words.image_kind(stack.first.image_type[2:]):
         return kind
-    stem, image = _dixon_ending(stack)
+    stem, image = _dixon_word(stack)
     if image is None:
         return None
     is_prefix = says(plain(stack.description.partition(":")[0]), words.DIXON_IMAGES[image], before="^", after="$")
-    siblings = {kind for rest, kind in map(_dixon_ending, study) if rest == stem and kind}
-    is_spelt_out = image != Role.FAT and says(plain(stack.description), "water, phase, *phase, opp")
+    siblings = {kind for rest, kind in map(_dixon_word, study) if rest == stem and kind}
+    is_spelt_out = image != Role.FAT and says(plain(stack.description), "water, opp, in ?phase, o[a-z ]+phase")
     return image if is_prefix or is_spelt_out or says(stem, words.DIXON) or len(siblings) > 1 else None
 
 
@@ -111,6 +104,8 @@ def _weighting(stack: Stack) -> str | None:
     names = names or meanings(plain(frame.text("AcquisitionContrast")), words.WEIGHTINGS)
     name = names[0] if len(names) == 1 else None
     by_echo = "t2" if echo >= _LONG_ECHO else "pd"
+    if name == "t1" and echo < _SHORT_ECHO and _is_enhanced_by_gadolinium(stack):  # many slices lengthen its TR
+        return name
     if echo and (repetition >= _LONG_REPETITION or (echo >= _LONG_ECHO and name != "pd") or set(names) == {"pd", "t2"}):
         return by_echo
     if 0 < repetition < _SHORT_REPETITION and echo < _SHORT_ECHO and not (is_3d(stack) and name):

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mskmri.config.migration import training_config
+from mskmri.config.migration import own_config
 from mskmri.console import log
-from mskmri.files import read_csv, read_json
 from mskmri.model.decision import OperatingPoint
 from mskmri.model.description import Finding, Training
 from mskmri.model.profile import profile_of
@@ -19,10 +18,11 @@ from mskmri.model.proof import p_against_chance
 from mskmri.model.saving import save_model
 from mskmri.model.trained import Model
 from mskmri.networks.classifier import Ensemble
+from mskmri.reports.metrics import Outcomes
 from mskmri.training.publish import validation_summary
 
 
-def save_ensemble(target: Path, folders: Sequence[Path]) -> None:
+def save_ensemble(target: Path, folders: Sequence[Path], outcomes: Outcomes) -> None:
     """Its threshold is chosen on the out-of-fold probabilities: no exam is unseen by all members."""
     members = [Model.in_bundle(folder) for folder in folders]
     first, identities = members[0], [member.identity for member in members]
@@ -30,24 +30,16 @@ def save_ensemble(target: Path, folders: Sequence[Path]) -> None:
         target
     ).description.training.identities == identities:
         return
-    table = [line for folder in folders for line in read_csv(folder / "eval/predictions.csv")]
-    scored = [line for folder in folders for line in read_json(folder / "scored.json")["test"]]
-    labels = np.array([first.classes.index(line["label"]) for line in table])
-    probabilities = np.array([[float(line[f"p_{name}"]) for name in first.classes] for line in table])
-    settings = training_config(folders[0]) | first.description.recipe
+    labels, probabilities, settings = outcomes.labels, outcomes.probabilities, first.description.recipe
     point = OperatingPoint(
         first.classes, *(settings[k] for k in ("operating_point", "operating_class", "target_sensitivity"))
     )
 
     rows = list({(row["exam"], row["series"]): row | {"split": "train"} for m in members for row in m.split}.values())
     patients = sorted({id for member in members for ids in member.dataset["patients"].values() for id in ids})
-    logits, owners = (
-        torch.from_numpy(probabilities.clip(1e-12)).log(),
-        [line["patient_id"] or line["image"] for line in scored],
-    )
-    validation = validation_summary(
-        logits, torch.from_numpy(labels), p_against_chance(logits[None].numpy(), labels, owners)
-    )
+    logits = torch.from_numpy(probabilities.clip(1e-12)).log()
+    p = p_against_chance(logits[None].numpy(), labels, outcomes.patients.tolist())
+    validation = validation_summary(logits, torch.from_numpy(labels), p)
     description = replace(
         first.description,
         findings=[Finding(first.finding.name, first.classes, point.fit(probabilities, labels), validation=validation)],
@@ -63,5 +55,5 @@ def save_ensemble(target: Path, folders: Sequence[Path]) -> None:
     )
     dataset = first.dataset | {"sha256": None, "patients": {"train": patients, "val": []}}
     network = Ensemble([member.network() for member in members])
-    save_model(target, folders[0], Model(description, None, dataset, rows), network)
+    save_model(target, folders[0], Model(description, None, dataset, rows), network, own_config(folders[0]))
     log.info(f"The ensemble is the trained bundle {target}")

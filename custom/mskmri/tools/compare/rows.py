@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mskmri.config.workflows import find_overlay, override_value
+from mskmri.config.settings import from_text
+from mskmri.config.workflows import find_overlay
 from mskmri.errors import UserError
 from mskmri.files import digest, read_json
 
@@ -52,7 +53,7 @@ def parse_rows(words: Sequence[str], bundle: Path) -> list[Row]:
             for part in row.spec.split("+"):
                 key, equals, value = part.partition("=")
                 if equals:
-                    row.settings[key] = override_value(key, value)
+                    row.settings[key] = from_text(key, value)
                 elif part != "default":
                     row.overlays.append(find_overlay(part, bundle))
             rows.setdefault(row.spec, row)

@@ -25,11 +25,11 @@ from mskmri.datasets.cache import Entry
 from mskmri.datasets.cohort import Cohort, fit_for_training
 from mskmri.datasets.splits import stratified_split
 from mskmri.errors import Cause, UserError, bullets, user_error_behind
-from mskmri.files import digest, read_csv, read_json, write_json
+from mskmri.files import digest, read_json, write_json
 from mskmri.io.geometry import PLANES
 from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
-from mskmri.reports.metrics import Outcomes
+from mskmri.reports.table import read_outcomes
 from mskmri.tools.compare.ensemble import save_ensemble
 from mskmri.tools.compare.rows import Row
 from mskmri.tools.compare.table import FILES, Result, write_tables
@@ -69,20 +69,15 @@ def compare(
     first = {key: value for key, value in rows[0].settings.items() if key != "series"}
     output = OutputFolder(output_dir)
     output.require_free(*FILES)
-    parser = open_workflow(bundle, "train", rows[0].overlays, dataset_dir=dataset_dir, **(overrides | first)).parser
-    parser.get_parsed_content("listing").checked()
-    cohort = fit_for_training(parser.get_parsed_content("audit"))
-    splits = _folds(cohort, folds, parser.get_parsed_content("seed")) if folds else [_given(cohort, split)]
-    settings = {key: value for key, value in overrides.items() if key not in _READING} | {
-        "classes": tuple(cohort.classes),
-        "finding": parser.get_parsed_content("finding"),
-        "accept": (*(parser.get_parsed_content("accept") or ()), Cause.UNPROVEN.value),
-    }
-    patients = dict(zip(map(id, cohort.entries), cohort.groups(), strict=True))
-    scored = [entry for part in splits for entry in part["test"]]
-    is_papers = cohort.listing.layout == "Kim shoulder" or (
-        cohort.listing.layout == "MRNet" and parser["task"] == "acl"
-    )
+    workflow = open_workflow(bundle, "train", rows[0].overlays, dataset_dir=dataset_dir, **(overrides | first))
+    job = workflow.parser.get_parsed_content("job")
+    layout, cohort = job.listing.checked().layout, fit_for_training(job.audit)
+    splits = _folds(cohort, folds, job.settings.seed) if folds else [_given(cohort, split)]
+    settings = {key: value for key, value in overrides.items() if key not in _READING}
+    settings |= {"classes": job.settings.classes, "finding": job.settings.finding}
+    settings["accept"] = (*job.settings.accept, Cause.UNPROVEN.value)
+    patients = [entry.group for part in splits for entry in part["test"]]
+    is_papers = layout == "Kim shoulder" or (layout == "MRNet" and job.settings.task == "acl")
     scheme = f"{folds}-fold cross-validation by patient" if folds else f"the {split} split"
 
     results: list[Result] = []
@@ -99,16 +94,9 @@ def compare(
                     result.runs.append(
                         _run(bundle, row, folder, part, cohort.classes, row.defaults | settings | row.settings)
                     )
-            table = [line for folder in folders for line in read_csv(folder / "eval/predictions.csv")]
-            result.outcomes = Outcomes(
-                cohort.classes,
-                np.array([entry.record.label for entry in scored]),
-                np.array([cohort.classes.index(line["prediction"]) for line in table]),
-                np.array([[float(line[f"p_{name}"]) for name in cohort.classes] for line in table]),
-                np.array([patients[id(entry)] for entry in scored]),
-            )
+            result.outcomes = read_outcomes([folder / "eval" for folder in folders], cohort.classes, patients)
             if ensemble:
-                save_ensemble(output_dir / "ensembles" / row.folder, folders)
+                save_ensemble(output_dir / "ensembles" / row.folder, folders, result.outcomes)
         except Exception as error:  # whatever stops one row must not stop the rest
             result.error = str(user_error_behind(error) or f"{type(error).__name__}: {error}")
             log.info(f"{row.name} failed: {shorten(result.error, 200)}")
@@ -145,25 +133,19 @@ def _given(cohort: Cohort, split: str) -> Split:
 
 def _folds(cohort: Cohort, count: int, seed: int) -> list[Split]:
     """A test split that the dataset itself gives stays out."""
-    pool = [
-        (e, group)
-        for e, group in zip(cohort.entries, cohort.groups(), strict=True)
-        if e.record.split != "test" or not cohort.is_split
-    ]
+    pool = [entry for entry in cohort.entries if entry.record.split != "test" or not cohort.is_split]
 
-    def divided(members: list[tuple[Entry, int]], shares: Mapping[Any, float]) -> dict[Any, list[tuple[Entry, int]]]:
-        parts = stratified_split(
-            [entry.record.label or 0 for entry, _ in members], [group for _, group in members], shares, seed
-        )
-        return {name: [member for member, part in zip(members, parts, strict=True) if part == name] for name in shares}
+    def divided(entries: list[Entry], shares: Mapping[Any, float]) -> dict[Any, list[Entry]]:
+        parts = stratified_split([e.record.label or 0 for e in entries], [e.group for e in entries], shares, seed)
+        return {name: [entry for entry, part in zip(entries, parts, strict=True) if part == name] for name in shares}
 
     folds, splits = divided(pool, dict.fromkeys(range(count), 1.0)), []
     for held_out, test in folds.items():
         rest = [member for fold, members in folds.items() if fold != held_out for member in members]
         parts = divided(rest, {"train": 1 - _VALIDATION_SHARE, "val": _VALIDATION_SHARE}) | {"test": test}
-        if any(len({entry.record.label for entry, _ in members}) < len(cohort.classes) for members in parts.values()):
+        if any(len({entry.record.label for entry in members}) < len(cohort.classes) for members in parts.values()):
             raise UserError(f"there are too few patients to have every class in each part of {count} folds. Use fewer.")
-        splits.append({name: [entry for entry, _ in members] for name, members in parts.items()})
+        splits.append(parts)
     return splits
 
 

@@ -46,6 +46,7 @@ class Result:
     runs: list[dict[str, Any]] = field(default_factory=list)  # one for each fold
     outcomes: Outcomes | None = None
     error: str = ""
+    test: dict[str, Any] = field(default_factory=dict)  # against the reference
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -64,7 +65,9 @@ def _numbers(result: Result, reference: Result, metrics: Sequence[str]) -> dict[
         for key in metrics:
             low, high = result.summary["intervals"].get(key) or (None, None)
             line |= {key: result.summary[key], f"{key}_low": low, f"{key}_high": high}
-        test = paired_test(result.outcomes, reference.outcomes) if result is not reference else {}
+        if result is not reference and not result.test:
+            result.test = paired_test(result.outcomes, reference.outcomes)
+        test = result.test
         low, high = test.get("interval") or (None, None)
         line |= {"auc_difference": test.get("difference"), "auc_difference_low": low, "auc_difference_high": high}
         line["p_value"] = test.get("p")

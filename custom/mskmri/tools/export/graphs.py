@@ -17,25 +17,39 @@ import torch.nn.functional as F
 from mskmri.errors import UserError
 from mskmri.inference.runtime import DESCRIPTION, runnable
 from mskmri.model.trained import Model
+from mskmri.networks.classifier import ModuleClassifier
+from mskmri.networks.speed import for_export
 
-SLICE_COUNTS = (1, 4, 11)
 TOLERANCE = 1e-4  # of a probability
 _OPSET = 18
 
 
+def slice_counts(model: Model) -> list[int]:
+    """At which an export is checked. A user's own network may take only those that it was trained on."""
+    is_wrapped = model.description.network["_target_"] == "mskmri.ModuleClassifier"
+    return sorted(set(model.description.profile["slices"])) if is_wrapped else [1, 4, 11]
+
+
 def sample_inputs(model: Model, slices: int) -> tuple[torch.Tensor, ...]:
     """A smooth random exam, with one more slice in each further plane."""
-    loader, size = model.description.loader, model.settings["image_size"]
+    loader, size = model.description.loader, model.description.input_size
     lengths = [slices + i for i in range(len(loader.get("planes", [model.plane])))]
     coarse = torch.rand(1, sum(lengths), 12, 12, generator=torch.Generator().manual_seed(slices))
     image = F.interpolate(coarse, size, mode="bilinear")[None]
     return (image, torch.tensor([lengths])) if len(lengths) > 1 else (image,)
 
 
-def write_torchscript(path: Path, network: torch.nn.Module, embedded: Mapping[str, Any]) -> None:
+def write_torchscript(path: Path, model: Model, embedded: Mapping[str, Any]) -> None:
     """`embedded` maps file names to JSON content, where MONAI and the Deploy SDK look for a bundle's configs."""
     with warnings.catch_warnings(action="ignore"):
-        script = torch.jit.script(network)
+        network = for_export(model.network(), script=True)
+        try:
+            script = torch.jit.script(network)
+        except Exception:  # a user's module may be beyond TorchScript. `verify` finds out if its trace is too narrow
+            if not isinstance(network, ModuleClassifier):
+                raise
+            network.module = torch.jit.trace(network.module, sample_inputs(model, slice_counts(model)[0]))
+            script = torch.jit.script(network)
         torch.jit.save(script, buffer := io.BytesIO(), {name: json.dumps(value) for name, value in embedded.items()})
     with zipfile.ZipFile(buffer) as source, zipfile.ZipFile(path, "w") as target:
         for name in source.namelist():
@@ -52,8 +66,8 @@ class _Assessing(torch.nn.Module):
         return self.network.assess(*inputs)
 
 
-def write_onnx(path: Path, network: torch.nn.Module, model: Model) -> None:
-    inputs = sample_inputs(model, 2)
+def write_onnx(path: Path, model: Model) -> None:
+    network, inputs = for_export(model.network(), script=False), sample_inputs(model, max(2, slice_counts(model)[0]))
     names = ["image", "lengths"][: len(inputs)]
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
@@ -87,7 +101,7 @@ def verify(model: Model, paths: list[Path]) -> dict[str, float]:
     Raises:
         UserError: one is beyond `TOLERANCE`.
     """
-    network, samples = model.network(), [sample_inputs(model, count) for count in SLICE_COUNTS]
+    network, samples = model.network(), [sample_inputs(model, count) for count in slice_counts(model)]
     expected, distances = _outputs(network, samples)
     differences = {}
     for path in paths:

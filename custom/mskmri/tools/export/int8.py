@@ -28,9 +28,7 @@ _WEIGHTS: dict[str, Any] = {"per_channel": True, "reduce_range": True, "weight_t
 
 
 def splits_of(model: Model, dataset_dir: Path, labels: Path | None) -> tuple[list[Record], list[Record]]:
-    train, val = (
-        list_for_evaluation(model, dataset_dir, labels=labels, split=name).checked() for name in ("train", "val")
-    )
+    train, val = (list_for_evaluation(model, dataset_dir, labels, name).checked() for name in ("train", "val"))
     if val.split != "val" or len({record.label for record in val.records}) < len(model.classes):
         raise UserError(
             f"{val.source} has no val split with every class. Give the dataset that the model was trained on."
@@ -70,12 +68,12 @@ def _convolutional_nodes(graph: Any) -> list[str]:
     return names
 
 
-def quantise(source: Path, target: Path, model: Model, train: Sequence[Record], *, transformer: bool) -> None:
+def quantise(source: Path, target: Path, model: Model, train: Sequence[Record]) -> None:
     """A CNN gets fixed ranges from `train`. A transformer's vary too much, so it finds them as it runs."""
     logging.disable(logging.WARNING)  # advice about its own options
     try:
         graph = onnx.load(source).graph
-        if transformer:
+        if any(encoder.has_tokens for encoder in model.network().encoders()):
             nodes = [node.name for node in graph.node if node.op_type == "MatMul" and "/blocks" in node.name]
             quantization.quantize_dynamic(source, target, ["MatMul"], nodes_to_quantize=nodes, **_WEIGHTS)
         else:

@@ -15,7 +15,7 @@ import numpy as np
 from mskmri.console import command, log
 from mskmri.errors import UserError
 from mskmri.files import file_sha256, read_json, write_json
-from mskmri.inference.runtime import DESCRIPTION, embedded_description, runnable
+from mskmri.inference.runtime import DESCRIPTION, embedded_description
 from mskmri.model import store
 from mskmri.model.description import Description
 from mskmri.model.profile import MEASURES
@@ -56,18 +56,16 @@ def export_bundle(
         copy = Path(scratch, model.description.name)
         _copy_without_private_parts(model, bundle, copy)
         files = [copy / "models/model.ts", copy / "models/model.onnx"]
-        network = runnable(model)
-        _write_graphs(files, network, model, copy / "configs")
+        _write_graphs(files, model, copy / "configs")
         differences = graphs.verify(model, files)
+        counts = ", ".join(map(str, graphs.slice_counts(model)))
         for name, difference in differences.items():
-            log.info(
-                f"{name} agrees with PyTorch to {difference:.1e} at {', '.join(map(str, graphs.SLICE_COUNTS))} slices."
-            )
+            log.info(f"{name} agrees with PyTorch to {difference:.1e} at {counts} slices.")
 
         cost = None
         if int8:
             files.append(copy / "models" / INT8)
-            quantisation.quantise(files[1], files[2], model, train, transformer=network.encoders()[0].has_tokens)
+            quantisation.quantise(files[1], files[2], model, train)
             cost = quantisation.measure(files[2], model, val)
             _accept(cost, max_auc_loss)
             graphs.describe_onnx(files[2], model.description.to_json() | {"int8": cost})
@@ -119,19 +117,21 @@ def _copy_without_private_parts(model: Model, bundle: Path, copy: Path) -> None:
         if name in _OUTPUTS and not config["output_dir"]:
             config["output_dir"] = _OUTPUTS[name]
         write_json(copy / "configs" / name, config)
+    if (bundle / "scripts").is_dir():
+        shutil.copytree(bundle / "scripts", copy / "scripts", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("configs/metadata.json", "configs/logging.conf", "LICENSE", "models/model.pt"):
         if (bundle / name).exists():
             shutil.copyfile(bundle / name, copy / name)
 
 
-def _write_graphs(files: list[Path], network: Any, model: Model, configs: Path) -> None:
+def _write_graphs(files: list[Path], model: Model, configs: Path) -> None:
     literal = {"network_def": model.description.network, "preprocessing": model.description.preprocessing}
     literal["inferer"] = {"_target_": "mskmri.Guard", **model.limits()}
     embedded = {name: read_json(configs / name) for name in (*_WORKFLOWS, "metadata.json")}
     embedded["inference.json"] |= literal  # a host that has only this file cannot look into models/
     try:
-        graphs.write_torchscript(files[0], network, embedded | {DESCRIPTION: model.description.to_json()})
-        graphs.write_onnx(files[1], network, model)
+        graphs.write_torchscript(files[0], model, embedded | {DESCRIPTION: model.description.to_json()})
+        graphs.write_onnx(files[1], model)
     except (UserError, OSError):
         raise
     except Exception as error:  # each exporter has its own kinds

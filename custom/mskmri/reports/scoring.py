@@ -1,0 +1,89 @@
+"""What evaluate.json and inference.json run: list the exams, score each, and write the results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from monai.data import MetaTensor
+from monai.engines import IterationEvents, SupervisedEvaluator
+
+from mskmri import distributed
+from mskmri.config.settings import EVALUATE
+from mskmri.datasets.layouts import Listing, list_unlabelled
+from mskmri.datasets.loading import exam_loader
+from mskmri.datasets.prepared import ExamDataset
+from mskmri.inference.predict import Prediction, Predictor
+from mskmri.inference.selection import list_for_evaluation
+from mskmri.reports.heatmaps import HeatmapWriter
+from mskmri.reports.table import PredictionWriter
+
+
+class ScoringJob:
+    """The evaluator sees only the exams that were scored, so that any MONAI metric or handler can follow it."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor, self.model, self.settings = predictor, predictor.model, predictor.settings
+        self._writers: list[Any] = []
+
+    @cached_property
+    def exams(self) -> Listing:
+        settings = self.settings
+        if settings.workflow is EVALUATE:
+            return list_for_evaluation(
+                self.model, settings.dataset_dir, settings.labels, settings.split, **settings.table
+            )
+        layout: dict[str, Any] = settings.table | {"labels": settings.labels, "plane": self.model.plane}
+        return list_unlabelled(settings.dataset_dir, self.model.classes, **layout)
+
+    @property
+    def dataset(self) -> ExamDataset:
+        return ExamDataset(self.exams.records, self.predictor.preprocessing)
+
+    def start(self) -> None:
+        self.predictor.require_ready()
+        settings, folder, total = self.settings, str(self.settings.output_dir), len(self.exams.checked().records)
+        if distributed.rank() > 0:
+            return
+        self._writers = [HeatmapWriter(folder, self.model, index=settings.workflow is not EVALUATE)] * settings.explain
+        self._writers.append(table := PredictionWriter(folder, self.model, total, heatmaps=settings.explain))
+        if settings.workflow is EVALUATE:
+            from mskmri.reports.results import EvaluationWriter  # Matplotlib takes a while to import
+
+            self._writers.append(EvaluationWriter(self.predictor, self.exams))
+        self._table = table
+
+    def scored(self, dataset: ExamDataset) -> Iterator[list[dict[str, Any]]]:
+        """The evaluator's batches. Under `torchrun`, the first process writes every process's predictions."""
+        for exams in exam_loader(dataset, device=self.settings.device, num_workers=self.settings.num_workers):
+            own = [self.predictor(exam, explain=self.settings.explain) for exam in exams]
+            for prediction in (prediction for share in distributed.gather(own) for prediction in share):
+                for writer in self._writers:
+                    writer.add(prediction)
+            if outputs := [_output(p, exam.image) for p, exam in zip(own, exams, strict=True) if not p.causes]:
+                yield outputs
+
+    @staticmethod
+    def pass_on(engine: SupervisedEvaluator, outputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The evaluator's `iteration_update`."""
+        engine.state.output = [dict(output) for output in outputs]
+        engine.fire_event(IterationEvents.MODEL_COMPLETED)
+        return engine.state.output
+
+    def finish(self) -> None:
+        for writer in self._writers:
+            writer.finish()
+        if self._writers:
+            self._table.raise_if_refused()
+
+
+def _output(prediction: Prediction, image: torch.Tensor) -> dict[str, Any]:
+    meta, label = {"filename_or_obj": prediction.record.exam}, prediction.record.label
+    output = {
+        "image": MetaTensor(image, meta=meta),
+        "image_meta_dict": meta,
+        "pred": torch.tensor(prediction.probabilities),
+    }
+    return output if label is None else output | {"label": torch.tensor(label)}
