@@ -13,9 +13,7 @@ from scipy.ndimage import distance_transform_edt
 
 import mskmri
 from benchmarks.common import header, row
-from mskmri.datasets.prepared import prepare
 from mskmri.inference.explain.explainer import Explainer
-from mskmri.inference.runtime import runnable
 from mskmri.inference.selection import list_for_evaluation
 from mskmri.model.building import build
 from mskmri.model.trained import Model
@@ -50,16 +48,12 @@ def main():
     header("Model", "Found positives", "Heatmap", "Centre guess", "Randomised weights")
     for bundle, data in zip(map(Path, sys.argv[1::2]), map(Path, sys.argv[2::2]), strict=True):
         model, hits = Model.in_bundle(bundle), []
-        network, control, steps = (
-            runnable(model),
-            Explainer(model, randomised(model)),
-            model.preprocessing(),
-        )
-        predict = mskmri.Predictor(model, network, explainer=Explainer(model, network))
-        for record in list_for_evaluation(model, data).records:
-            if record.label and (prediction := predict(exam := prepare(steps, record))).predicted == record.label:
+        loaded, control = mskmri.load(bundle, accept="all"), Explainer(model, randomised(model))
+        for record in filter(lambda record: record.label, list_for_evaluation(model, data).records):
+            (result,) = loaded.score(record, explain=True)
+            if (prediction := result.details).predicted == record.label:
                 mask, axis = mask_of(record, data)
-                maps = prediction.explanation, control(exam, record.label)[1]
+                maps = prediction.explanation, control(result.exam, record.label)[1]
                 own, random = (np.unravel_index(on_own_grid(heat).argmax(), mask.shape) for heat in maps)
                 hits.append([is_hit(mask, axis, place) for place in (own, np.array(mask.shape) // 2, random)])
         row(f"{bundle.name} on {data.name}", len(hits), *(f"{share:.0%}" for share in np.mean(hits, axis=0)))

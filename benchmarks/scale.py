@@ -10,15 +10,14 @@ from pydicom.uid import generate_uid
 
 import mskmri
 from benchmarks.common import BUNDLES, command, fastest, header, row, silence, texture, verdict
-from mskmri.config.workflows import run_workflow
+from mskmri.config.workflows import open_workflow, run_workflow
 from mskmri.files import write_csv
-from mskmri.inference.explain.explainer import Explainer
 from mskmri.inference.predict import Prediction
-from mskmri.inference.runtime import runnable
 from mskmri.inference.selection import list_for_evaluation
 from mskmri.io.dicom.writer import write_series
 from mskmri.io.geometry import DISPLAY
 from mskmri.model.trained import Model
+from mskmri.reports.results import EvaluationWriter
 
 EXAMS = 2500
 
@@ -77,12 +76,13 @@ def reporting(folder):
     model, random = Model.in_bundle(folder / "bundle"), np.random.default_rng(0)
     exams = list_for_evaluation(model, folder, labels=f"{EXAMS}.csv")
     np.save(folder / "long.npy", texture((61, 256, 256), 0))
-    writer = mskmri.EvaluationWriter(folder / "out", model, exams, explainer=Explainer(model, runnable(model)))
+    evaluation = open_workflow(folder / "bundle", "evaluate", output_dir=folder / "out")
+    writer = EvaluationWriter(evaluation.parser.get_parsed_content("predictor"), exams)
     for record in exams.records:
         record.image, p = folder / "long.npy", 0.7 * random.random() + 0.3 * record.label
         writer.predictions.append(Prediction(record, np.array([1 - p, p]), int(p > 0.5)))
     began = time.perf_counter()
-    writer.write()
+    writer.finish()
     header("Report", "Seconds (limit 30)", "MB (limit 20)")
     row(
         f"{EXAMS} exams",

@@ -5,12 +5,12 @@ import re
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from mskmri.apps.serving import Served
 
 import mskmri
 from benchmarks import plain
@@ -74,13 +74,18 @@ def training(joint, folder, peak):
 
     cached = open_workflow(BUNDLES[joint], "train", pretrained=False, **options).train_dataset
     augment, slow = mskmri.RandSliceAugment(), plain.Exams(data / "labels.csv", "train", reference)
-    report(joint, "load", *fastest(lambda: slow[1], lambda: augment(cached[1]["image"].transpose(0, 1)), repeats=10))
+    report(joint, "load", *fastest(lambda: slow[1], lambda: augment(cached[1]["image"]), repeats=10))
 
     export_bundle(folder / "bundle", int8=True, dataset_dir=data, max_auc_loss=1)
     if "fast" in TARGETS[joint]:
         run_workflow(
             BUNDLES[joint], "train", [find_overlay("fast", BUNDLES[joint])], output_dir=folder / "fast", **options
         )
+
+
+def served(path):
+    model = mskmri.load(path, accept="all", device="cpu")
+    return lambda record, explain=False: model.score(record, explain)[0].details
 
 
 @torch.no_grad()
@@ -90,10 +95,10 @@ def inference(joint, folder, peak):
     reference.backbone.load_state_dict(network.encoder.backbone.state_dict())
     reference.head.load_state_dict(network.head.state_dict())
     exams = plain.Exams(folder / "data/labels.csv", "val", reference)
-    ours = {"inference": Served(model), "int8": Served(model, folder / "bundle/models/model.int8.onnx")}
+    ours = {"inference": served(folder / "bundle"), "int8": served(folder / "bundle/models/model.int8.onnx")}
     if "fast" in TARGETS[joint]:
-        ours["fast"] = Served(Model.in_bundle(folder / "fast"))
-    actions = [lambda: reference(exams[0][0]), *(lambda served=served: served(record) for served in ours.values())]
+        ours["fast"] = served(folder / "fast")
+    actions = [lambda: reference(exams[0][0]), *(partial(predict, record) for predict in ours.values())]
     memory = [with_memory(action)[1] for action in actions]
     times = fastest(*actions, repeats=4)
     for name, seconds, own in zip(ours, times[1:], memory[1:], strict=True):

@@ -71,29 +71,16 @@ def _deploy(arguments: Arguments) -> None:
     os.environ.setdefault("HOLOSCAN_LOG_LEVEL", "ERROR")
     from mskmri.apps.deploy import run_application
 
-    run_application(
-        arguments.model,
-        arguments.input,
-        arguments.output,
-        series=arguments.series,
-        explain=arguments.explain,
-        accept=Cause.named(arguments.accept),
-    )
+    options = {"series": arguments.series, "explain": arguments.explain, "accept": Cause.named(arguments.accept)}
+    run_application(arguments.model, arguments.input, arguments.output, **options)
 
 
 def _label(arguments: Arguments) -> None:
     _require("monailabel", "label")
     from mskmri.apps.label.server import serve
 
-    serve(
-        arguments.bundles,
-        arguments.studies,
-        arguments.host,
-        arguments.port,
-        arguments.labels_dir,
-        arguments.overrides,
-        Cause.named(arguments.accept),
-    )
+    options = {key: getattr(arguments, key) for key in ("host", "port", "labels_dir", "overrides")}
+    serve(arguments.bundles, arguments.studies, accept=Cause.named(arguments.accept), **options)
 
 
 def _compare(arguments: Arguments) -> None:
@@ -227,9 +214,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\nInterrupted. Finished epochs and rows are kept.", file=sys.stderr)
         return 130
     except Exception as error:
-        if (
-            cause := user_error_behind(error) or (error if isinstance(error, OSError) and error.filename else None)
-        ) is None:
+        cause = user_error_behind(error) or (error if isinstance(error, OSError) and error.filename else None)
+        if cause is None:
             raise
         print(f"\nerror: {cause}", file=sys.stderr)
         return 1

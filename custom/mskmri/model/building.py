@@ -65,11 +65,9 @@ def add_scripts_to_path(bundle: Path) -> None:
 
 def steps_of(transform: Any) -> list[Any]:
     """A `Compose` at any depth, as one list."""
-    return (
-        [step for own in transform.transforms for step in steps_of(own)]
-        if isinstance(transform, Compose)
-        else [transform]
-    )
+    if not isinstance(transform, Compose):
+        return [transform]
+    return [step for own in transform.transforms for step in steps_of(own)]
 
 
 def require_repeatable(preprocessing: Any) -> Any:

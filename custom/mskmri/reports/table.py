@@ -50,12 +50,8 @@ def read_outcomes(folders: Sequence[Path], classes: Sequence[str], patients: Seq
 
 class PredictionWriter:
     def __init__(self, output_dir: str | os.PathLike, model: Model, total: int, heatmaps: bool = False) -> None:
-        self.folder, self.path, self.model, self.heatmaps = (
-            OutputFolder(output_dir),
-            Path(output_dir, _NAME),
-            model,
-            heatmaps,
-        )
+        self.folder, self.path = OutputFolder(output_dir), Path(output_dir, _NAME)
+        self.model, self.heatmaps = model, heatmaps
         self.folder.require_free(_NAME)
         self.folder.open()
         self.refused: list[str] = []

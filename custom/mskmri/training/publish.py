@@ -42,13 +42,9 @@ def finish(job: TrainingJob, scores: torch.Tensor, epochs: Sequence[torch.Tensor
         epochs: their logits in each epoch that this one was chosen from.
     """
     cohort, network = job.audit, job.network.eval()
-    labels, kept = (
-        torch.tensor([e.record.label for e in cohort.part("val")]),
-        network.combine(scores.to(network.device)),
-    )
-    p = p_against_chance(
-        torch.stack([kept.cpu(), *epochs]).numpy(), labels.numpy(), [e.group for e in cohort.part("val")]
-    )
+    val, kept = cohort.part("val"), network.combine(scores.to(network.device)).cpu()
+    labels = torch.tensor([entry.record.label for entry in val])
+    p = p_against_chance(torch.stack([kept, *epochs]).numpy(), labels.numpy(), [entry.group for entry in val])
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         validation = validation_summary(_calibrate(job, scores, labels), labels, p)
         _fit_familiarity(job)
@@ -81,9 +77,7 @@ def _inputs(job: TrainingJob, entry: Entry) -> tuple[torch.Tensor, torch.Tensor,
 
 def _calibrate(job: TrainingJob, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     network = job.network
-    if (
-        network.flips or job.settings.precision or network.device.type == "cuda"
-    ):  # validation had no flips, or fewer bits
+    if network.flips or job.settings.precision or network.device.type == "cuda":  # validation had no flips, fewer bits
         scores = torch.cat([network.averaged_scores(*_inputs(job, entry)) for entry in job.audit.part("val")])
     network.fit_combination(scores.cpu(), labels)
     logits = network.combine(scores.to(network.device)).cpu()

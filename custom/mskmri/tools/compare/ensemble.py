@@ -26,9 +26,8 @@ def save_ensemble(target: Path, folders: Sequence[Path], outcomes: Outcomes) -> 
     """Its threshold is chosen on the out-of-fold probabilities: no exam is unseen by all members."""
     members = [Model.in_bundle(folder) for folder in folders]
     first, identities = members[0], [member.identity for member in members]
-    if (target / "models/model.json").exists() and Model.in_bundle(
-        target
-    ).description.training.identities == identities:
+    earlier = Model.in_bundle(target) if (target / "models/model.json").exists() else None
+    if earlier and earlier.description.training.identities == identities:
         return
     labels, probabilities, settings = outcomes.labels, outcomes.probabilities, first.description.recipe
     point = OperatingPoint(

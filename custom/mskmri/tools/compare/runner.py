@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from mskmri import __version__
+from mskmri.config.settings import Kept, keys_kept
 from mskmri.config.workflows import open_workflow, run_workflow
 from mskmri.console import log
 from mskmri.datasets.cache import Entry
@@ -36,14 +37,7 @@ from mskmri.tools.compare.table import FILES, Result, write_tables
 from mskmri.tools.export.graphs import sample_inputs
 
 Split = dict[str, list[Entry]]  # "train", "val" and "test"
-_READING = (
-    "labels",
-    "label_map",
-    "columns",
-    "findings",
-    "series",
-    "split_shares",
-)  # they are spent once the splits are fixed
+_READING = ("labels", "findings", "split_shares", *keys_kept(Kept.TABLE))  # they are spent once the splits are fixed
 _VALIDATION_SHARE = 0.15  # of each fold's training patients, for its best epoch, calibration and threshold
 
 
@@ -116,7 +110,7 @@ def _epochs_only() -> Iterator[None]:
     """Leave out each run's own summary and advice."""
 
     def is_wanted(message: logging.LogRecord) -> bool:
-        return message.module in ("progress", "run", "runner")
+        return message.module in ("run", "runner")
 
     log.addFilter(is_wanted)
     try:
@@ -184,9 +178,8 @@ def _run(
     if state.get("scored") != scored_key:
         # Every row scores every exam, so that the differences stay paired.
         write_json(table := folder / "scored.json", {"test": datalist["test"]})
-        options: dict[str, Any] = {"report": False, "allow_overlap": True, "accept": "all"} | {
-            key: settings[key] for key in ("device",) if key in settings
-        }
+        options: dict[str, Any] = {"report": False, "allow_overlap": True, "accept": "all"}
+        options |= {"device": settings["device"]} if "device" in settings else {}
         run_workflow(folder, "evaluate", labels=table, output_dir=folder / "eval", **options)
         write_json(path, state := state | {"scored": scored_key, "auc": read_json(folder / "eval/metrics.json")["auc"]})
     else:
