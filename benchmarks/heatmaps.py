@@ -51,9 +51,10 @@ def main():
         loaded, control = mskmri.load(bundle, accept="all"), Explainer(model, randomised(model))
         for record in filter(lambda record: record.label, list_for_evaluation(model, data).records):
             (result,) = loaded.score(record, explain=True)
-            if (prediction := result.details).predicted == record.label:
+            (answer,) = result.details.answers.values()
+            if answer.predicted == record.label:
                 mask, axis = mask_of(record, data)
-                maps = prediction.explanation, control(result.exam, record.label)[1]
+                maps = answer.explanations[0], control(result.exam, [record.label])[1][0][0]
                 own, random = (np.unravel_index(on_own_grid(heat).argmax(), mask.shape) for heat in maps)
                 hits.append([is_hit(mask, axis, place) for place in (own, np.array(mask.shape) // 2, random)])
         row(f"{bundle.name} on {data.name}", len(hits), *(f"{share:.0%}" for share in np.mean(hits, axis=0)))

@@ -12,7 +12,7 @@ import mskmri
 from benchmarks.common import BUNDLES, command, fastest, header, row, silence, texture, verdict
 from mskmri.config.workflows import open_workflow, run_workflow
 from mskmri.files import write_csv
-from mskmri.inference.predict import Prediction
+from mskmri.inference.predict import Answer, Prediction
 from mskmri.inference.selection import list_for_evaluation
 from mskmri.io.dicom.writer import write_series
 from mskmri.io.geometry import DISPLAY
@@ -80,7 +80,8 @@ def reporting(folder):
     writer = EvaluationWriter(evaluation.parser.get_parsed_content("predictor"), exams)
     for record in exams.records:
         record.image, p = folder / "long.npy", 0.7 * random.random() + 0.3 * record.label
-        writer.predictions.append(Prediction(record, np.array([1 - p, p]), int(p > 0.5)))
+        answer = Answer(model.finding, np.array([1 - p, p]), record.label)
+        writer.predictions.append(Prediction(record, {model.finding.name: answer}))
     began = time.perf_counter()
     writer.finish()
     header("Report", "Seconds (limit 30)", "MB (limit 20)")

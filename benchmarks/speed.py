@@ -107,7 +107,9 @@ def inference(joint, folder, peak):
 
     slices = prepare(model.preprocessing(), record).image.transpose(0, 1)
     same = network.calibration(reference((slices - network.encoder.mean) / network.encoder.std))
-    difference = abs(same.softmax(dim=1)[0].numpy() - ours["inference"](record).probabilities).max()
+    difference = abs(
+        same.softmax(dim=1)[0].numpy() - ours["inference"](record).answers[model.subject].probabilities
+    ).max()
     writer = HeatmapWriter(folder / "maps", model)
     (explained,) = fastest(lambda: writer.add(ours["inference"](record, explain=True)), repeats=2)
     return (

@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 from mskmri.cli import main
+from mskmri.datasets.phantoms import write_phantoms
 from tests.helpers import KNEE, SHOULDER, train, write_arrays
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -53,3 +54,18 @@ def bundle(request):
 @pytest.fixture
 def own_knee(knee, tmp_path):
     return shutil.copytree(knee, tmp_path / knee.name)
+
+
+@pytest.fixture(scope="session")
+def studies(tmp_path_factory):
+    """Knee phantoms in three planes, with four findings."""
+    return write_phantoms(tmp_path_factory.mktemp("studies"), "knee", (20, 20), size=32, findings=True)
+
+
+@pytest.fixture(scope="session")
+def reader(tmp_path_factory, studies, private_folders):
+    """An exported bundle that reads whole studies for three findings, with the knee paper's attention and loss."""
+    folder = tmp_path_factory.mktemp("trained") / "reader"
+    bundle = train(KNEE, studies, folder, "whole_study", findings="ACL,Medial meniscus,Cyst", batch_size=4)
+    assert main(["export", str(bundle)]) == 0
+    return bundle

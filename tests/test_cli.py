@@ -40,8 +40,10 @@ def test_a_mistake_gets_one_message(words, capsys, tmp_path, monkeypatch):
 
 def test_the_demo_trains_and_reports_on_both_bundles(tmp_path, monkeypatch, capsys):
     tiny = {"image_size": 32, "epochs": 1, "pretrained": False}
-    monkeypatch.setattr(demo, "COUNTS", {"knee": (4, 4), "shoulder": (3, 3, 3)})
-    monkeypatch.setattr(demo, "SETTINGS", {"knee": TINY[KNEE] | tiny, "shoulder": TINY[SHOULDER] | tiny})
+    monkeypatch.setattr(demo, "COUNTS", {"knee": (14, 14), "shoulder": (3, 3, 3)})
+    monkeypatch.setattr(
+        demo, "SETTINGS", {"knee": TINY[KNEE] | tiny, "shoulder": TINY[SHOULDER] | tiny, "study": TINY[KNEE] | tiny}
+    )
     assert main(["demo", str(tmp_path)]) == 0
     assert "workflow only" in capsys.readouterr().out
     assert json.loads((tmp_path / "shoulder_eval/metrics.json").read_text())["n_exams"] == 3

@@ -43,12 +43,9 @@ def test_a_notebook_shows_the_slices_and_names_stay_text(knee, tmp_path):
     assert page.count("data:image/jpeg") == 5 and "<script" not in page and "&lt;script&gt;x" not in page
 
 
-def test_a_change_to_inference_json_holds_for_every_host(own_knee, binary_data):
+def test_a_change_to_inference_json_holds_in_python(own_knee, binary_data):
     config = json.loads((path := own_knee / "configs/inference.json").read_text())
-    config["postprocessing"]["transforms"].insert(
-        0, {"_target_": "Lambdad", "keys": "pred", "func": "$lambda x: 0 * x"}
-    )
-    path.write_text(json.dumps(config))
+    path.write_text(json.dumps(config | {"inferer": "$lambda image, network: 0 * network(image)"}))
     assert mskmri.load(own_knee).predict(binary_data / "0001.npy").probabilities == {"intact": 0.5, "torn": 0.5}
 
 

@@ -22,15 +22,16 @@ _EXPORTS = {
     "io.exam": "read_exam",
     "io.series.choice": "SeriesRules",
     # Components
-    "transforms.load": "LoadImageExamd LoadImagePlanesd",
+    "transforms.load": "LoadImageExamd LoadImagePlanesd LoadImageStudyd",
     "transforms.slices": (
-        "OrientSlices OrientSlicesd ScaleExamIntensity ScaleExamIntensityd ResizeSlices ResizeSlicesd JoinPlanesd"
+        "OrientSlices OrientSlicesd ScaleExamIntensity ScaleExamIntensityd ResizeSlices ResizeSlicesd JoinPlanesd "
+        "AverageSlices AverageSlicesd"
     ),
-    "transforms.augment": "RandSliceAugment RandSliceAugmentd",
+    "transforms.augment": "RandSliceAugment RandSliceAugmentd RandSampleSlices RandSampleSlicesd",
     "networks.attention": "TDistributionSliceAttention",
-    "networks.heads": "MILMeanPoolHead MaxPoolHead GatedAttentionHead SliceTransformerHead LogSumExpHead",
+    "networks.heads": "MILMeanPoolHead MaxPoolHead GatedAttentionHead SliceTransformerHead LogSumExpHead LocatingHead",
     "networks.encoder": "SliceEncoder",
-    "networks.classifier": "SliceClassifier ModuleClassifier Ensemble",
+    "networks.classifier": "SliceClassifier ModuleClassifier Ensemble for_findings",
     "losses": "PenaltyWeightLoss WeightedCrossEntropyLoss",
     # The bundles' wiring. Stored configs name these, so they stay
     "config.configure": "configure settings",

@@ -53,10 +53,10 @@ def _check(arguments: Arguments) -> None:
 
 def _threshold(arguments: Arguments) -> None:
     from mskmri.model.saving import set_threshold
-    from mskmri.training.publish import verdict
+    from mskmri.training.publish import verdicts
 
     point = {key: getattr(arguments, key) for key in ("operating_point", "operating_class", "target_sensitivity")}
-    print(f"{verdict(set_threshold(arguments.bundle, **point).finding)}\nExport it again if you had.")
+    print(f"{verdicts(set_threshold(arguments.bundle, arguments.finding, **point))}\nExport it again if you had.")
 
 
 def _export(arguments: Arguments) -> None:
@@ -136,6 +136,7 @@ def _parser() -> argparse.ArgumentParser:
     add("bundle", type=Path)
     add("--operating_point", choices=["youden", "accuracy", "sensitivity"], required=True)
     add("--target_sensitivity", type=float, default=0.9, help="(default: 0.9)")
+    add("--finding", help="the one to change, where there are several (default: all)")
     add("--operating_class", help="the class that the threshold is for, where there are more than two")
 
     add = command(_export, "write TorchScript, ONNX, a zip of the bundle and the Deploy package")

@@ -16,7 +16,7 @@ from mskmri.datasets.prepared import PreparedExam, Refusal, prepare_each_side
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError, user_error_behind
 from mskmri.files import shipped
-from mskmri.inference.predict import Prediction, Predictor
+from mskmri.inference.predict import Answer, Prediction, Predictor
 from mskmri.inference.runtime import bundle_and_file
 from mskmri.model.trained import Model
 from mskmri.reports import pages
@@ -31,6 +31,7 @@ class Result:
     model: Model
     exam: PreparedExam | Refusal
     details: Prediction
+    finding: str | None = None
     row: dict[str, Any] = field(init=False)  # of predictions.csv
 
     def __post_init__(self) -> None:
@@ -38,33 +39,48 @@ class Result:
 
     @property
     def is_refused(self) -> bool:
-        return self.details.probabilities is None
+        return not self.details.answers
 
     @property
     def notes(self) -> list[str]:
         """Or the reason for a refusal."""
         return self.details.notes
 
-    def _answer(self, column: str) -> Any:
+    def _answer(self, finding: str | None = None) -> Answer:
         if self.is_refused:
             raise UserError(f"{self.row['exam']} was refused: {self.details.message}")
-        return self.row[column]
+        if finding is None and len(self.model.findings) > 1:
+            raise UserError(f"the model has several findings ({self.model.subject}). Pick one, as in result['name'].")
+        if (name := finding or self.model.finding.name) not in self.details.answers:
+            raise UserError(f"there is no answer for {name}, only for {', '.join(self.details.answers)}.")
+        return self.details.answers[name]
+
+    def __getitem__(self, finding: str) -> Result:
+        """The result for one of several findings."""
+        self._answer(finding)
+        return replace(self, finding=finding)
 
     @property
     def prediction(self) -> str:
-        return self._answer("prediction")
+        return self._answer(self.finding).prediction
 
     @property
     def probabilities(self) -> dict[str, float]:
-        return {name: self._answer(f"p_{name}") for name in self.model.classes}
+        answer = self._answer(self.finding)
+        return dict(zip(answer.finding.classes, answer.probabilities.tolist(), strict=True))
+
+    @property
+    def heatmaps(self) -> dict[str, np.ndarray]:
+        """By series. Each is in [0, 1], on the grid that `read_exam` gives."""
+        if not (explanations := self._answer(self.finding).explanations):
+            raise UserError("there is no heatmap. Call predict with explain=True.")
+        return {own.exam.facts.series: on_own_grid(own) / np.float32(255) for own in explanations}
 
     @property
     def heatmap(self) -> np.ndarray:
-        """In [0, 1], on the grid that `read_exam` gives."""
-        self._answer("status")
-        if self.details.explanation is None:
-            raise UserError("there is no heatmap. Call predict with explain=True.")
-        return on_own_grid(self.details.explanation) / np.float32(255)
+        if len(heatmaps := self.heatmaps) > 1:
+            raise UserError("several series were read. Use heatmaps, which has one for each.")
+        return next(iter(heatmaps.values()))
 
     def __repr__(self) -> str:
         return f"Result({', '.join(f'{key}={value!r}' for key, value in self.row.items() if value not in ('', None))})"
@@ -72,8 +88,9 @@ class Result:
     def _repr_html_(self) -> str | None:
         if self.is_refused or isinstance(self.exam, Refusal):
             return None
-        case = pages.viewer_case(self.details, self.model.classes, self.exam, self.details.explanation)
-        page = html.escape(pages.render("exam.html", model=self.model, case=case))
+        answers = [self._answer(self.finding)] if self.finding else self.details.answers.values()
+        cases = [case for answer in answers for case in pages.viewer_cases(self.details, answer, self.exam)]
+        page = html.escape(pages.render("exam.html", model=self.model, cases=cases))
         return f'<iframe srcdoc="{page}" sandbox="allow-scripts" width="700" height="1020" style="border: 0"></iframe>'
 
 
@@ -107,14 +124,18 @@ class LoadedModel:
     def score(self, record: Record, explain: bool = False) -> list[Result]:
         """One result, or one for each side."""
         exams = prepare_each_side(self.predictor.preprocessing, record)
-        return [Result(self.model, exam, self.predictor(exam, explain=explain)) for exam in exams]
+        scored = [self.predictor.with_input(exam, explain) for exam in exams]
+        return [Result(self.model, exam, prediction) for prediction, exam in scored]
 
     def _records(self, path: str | os.PathLike, series: str | int | None, side: str | None) -> list[Record]:
+        if not isinstance(path, str | os.PathLike):
+            raise UserError("give the exam's path, not its pixels: the model reads and prepares an exam itself.")
         name = self.predictor.settings.series if series is None else str(series)
-        return [replace(record, series=name, side=side) for record in exams_in(Path(path), self.model.plane)]
+        records = exams_in(Path(path), self.model.plane, self.model.description.reads_whole_study)
+        return [replace(record, series=name, side=side) for record in records]
 
     def __repr__(self) -> str:
-        return f"<{self.model.version}: {self.model.finding.name}, as {' or '.join(self.model.classes)}>"
+        return f"<{self.model.version}: {self.model.subject}>"
 
 
 def load(path: str | os.PathLike, **settings: Any) -> LoadedModel:

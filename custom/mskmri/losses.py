@@ -68,7 +68,12 @@ class PenaltyWeightLoss(_ExamLoss):
         if class_counts is not None:
             weights = weights / _frequencies(class_counts)[:, None]
         self.register_buffer("weights", weights)
-        self.squared = squared
+        self.penalty, self.class_counts, self.squared = penalty, class_counts, squared
+
+    def for_classes(self, part: slice) -> "PenaltyWeightLoss":
+        """The loss of the finding that has this `part` of the classes."""
+        counts, size = self.class_counts and self.class_counts[part], part.stop - part.start
+        return PenaltyWeightLoss(size, penalty=self.penalty, class_counts=counts, squared=self.squared)
 
     def per_exam(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         terms = self.weights.to(logits.device)[target] * logits.softmax(dim=1)
@@ -95,7 +100,12 @@ class WeightedCrossEntropyLoss(_ExamLoss):
     ) -> None:
         super().__init__(reduction)
         self.register_buffer("weight", None if class_counts is None else _frequencies(class_counts) ** -power)
-        self.label_smoothing = float(label_smoothing)
+        self.class_counts, self.power, self.label_smoothing = class_counts, power, float(label_smoothing)
+
+    def for_classes(self, part: slice) -> "WeightedCrossEntropyLoss":
+        """The loss of the finding that has this `part` of the classes."""
+        counts = self.class_counts and self.class_counts[part]
+        return WeightedCrossEntropyLoss(counts, power=self.power, label_smoothing=self.label_smoothing)
 
     def per_exam(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         weight = self.weight

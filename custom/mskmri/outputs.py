@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import platformdirs
+
 from mskmri.errors import UserError
 from mskmri.files import file_sha256, replacing
 
@@ -132,3 +134,14 @@ class OutputFolder:
     def _append(self, lines: list[tuple[str, str | None]]) -> None:
         with (self.path / MARKER).open("a", encoding="ascii") as file:
             file.write("".join(f"\n{json.dumps(line)}" for line in lines))
+
+
+def cache_folder(cache_dir: str | os.PathLike | None) -> Path:
+    """Ours, inside `cache_dir` or the user's cache folder, and for its owner only."""
+    folder = Path(cache_dir or platformdirs.user_cache_dir("mskmri")).expanduser() / "mskmri-cache"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        OutputFolder(folder).claim(".").chmod(0o700)
+    except OSError as error:
+        raise UserError(f"the cache cannot be kept in {folder} ({error.strerror}). Give --cache_dir.") from None
+    return folder

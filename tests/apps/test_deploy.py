@@ -12,7 +12,7 @@ import pytest
 
 import mskmri
 from mskmri.cli import main
-from mskmri.inference.predict import Prediction
+from mskmri.inference.predict import Answer, Prediction
 from mskmri.model.trained import Model
 from mskmri.reports.dicom import Sources, structured_report
 from tests.apps.conftest import program, send
@@ -132,7 +132,10 @@ def test_reports_say_what_was_assessed_and_repeat_themselves(knee, binary_data, 
 
 def test_real_series_get_valid_reports(knee, tmp_path):
     for folder in filter(Path.is_dir, shared_data("vendor-dicom").iterdir()):
-        exam, prediction = mskmri.read_exam(folder), Prediction(None, np.array([0.25, 0.75]), 1)
+        exam, prediction = (
+            mskmri.read_exam(folder),
+            Prediction(None, {"": Answer(Model.in_bundle(knee).finding, np.array([0.25, 0.75]))}),
+        )
         report = structured_report(prediction, Model.in_bundle(knee), Sources(exam.meta["exam"]))
         report.save_as(path := tmp_path / f"{folder.name}.dcm", enforce_file_format=True)
         assert_valid(path)
@@ -267,3 +270,16 @@ runpy.run_path("{own_knee}/export/deploy/app", run_name="__main__")
         assert "AF_INET" not in (tmp_path / "trace").read_text()
     assert len(list(tmp_path.glob("deployed/*.dcm"))) == 1
     assert not [path for path in home.rglob("*") if path.is_file() and "matplotlib" not in str(path)]
+
+
+def test_a_whole_study_gets_one_report_with_each_finding(reader, studies, tmp_path):
+    (expected,) = infer(reader, studies / "exams/0001", tmp_path / "bundle")
+    assert deploy(reader / "models/model.onnx", studies / "exams/0001", tmp_path / "out", "--explain") == 0
+    (path,), heatmaps = tmp_path.glob("out/*.dcm"), list(map(pydicom.dcmread, tmp_path.glob("out/*/*/*.dcm")))
+    groups = highdicom.sr.srread(path).content.get_image_measurement_groups()
+    assert [group.tracking_identifier.partition(",")[0] for group in groups] == ["ACL", "Medial meniscus", "Cyst"]
+    found = [measurement.value for group in groups for measurement in group.get_measurements()]
+    np.testing.assert_allclose(found, probabilities([expected])[0], atol=1e-4)
+    assert len(groups[0].source_images) == len(list(studies.glob("exams/0001/[2-5]/*"))) == len(heatmaps) / 3
+    assert len({image.SeriesInstanceUID for image in heatmaps}) == 3 * 4
+    assert_valid(path)

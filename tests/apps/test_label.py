@@ -18,6 +18,7 @@ import requests
 from mskmri import read_exam
 from mskmri.apps.label.server import is_foreign
 from mskmri.cli import main
+from mskmri.datasets.findings import Labels
 from mskmri.datasets.layouts import list_dataset
 from mskmri.datasets.records import Record
 from mskmri.files import write_json
@@ -183,13 +184,13 @@ def test_a_proven_model_that_is_worse_does_not_serve(knee, tmp_path):
     from mskmri.apps.label.succession import judge
 
     data = write_arrays(tmp_path / "data", [0, 1] * 4, seed=8)
-    records = [Record(f"{i}", data / f"{i:04d}.npy", i % 2) for i in range(8)]
-    swapped = [replace(record, label=1 - record.label) for record in records]
+    records = [Record(f"{i}", data / f"{i:04d}.npy", [i % 2]) for i in range(8)]
+    swapped = [replace(record, labels=[1 - record.label]) for record in records]
     other = write_arrays(tmp_path / "other", [0, 1] * 16, ["train"] * 16 + ["val"] * 16, seed=9)
     inverse = Model.in_bundle(train(KNEE, other, tmp_path / "bundle", epochs=3, label_map="0=torn,1=intact"))
     assert inverse.finding.is_proven and not judge(inverse, Model.in_bundle(knee), records)[0]
     assert judge(inverse, Model.in_bundle(knee), swapped)[0]
-    known = [Record(f"{i}", other / f"{i:04d}.npy", i % 2) for i in range(8)]
+    known = [Record(f"{i}", other / f"{i:04d}.npy", [i % 2]) for i in range(8)]
     assert "cannot be compared" in judge(Model.in_bundle(knee), inverse, known)[1]
 
 
@@ -228,7 +229,7 @@ def test_a_label_stays_with_its_exam(knee, tmp_path):
     write_json(table := tmp_path / "datalist.json", datastore.datalist())
     exams = [
         read_exam(r.image, files=r.files, side=r.side).meta["exam"].identity
-        for r in list_dataset(table, ["intact", "torn"]).checked().records
+        for r in list_dataset(table, [Labels(["intact", "torn"])]).checked().records
     ]
     assert [(exam.study_uid, exam.side) for exam in exams[1:4]] == [("1.8", ""), ("1.9", "left"), ("1.5", "")]
 
@@ -366,3 +367,21 @@ def test_both_bundles_load_in_the_stock_app(knee, shoulder, binary_data, graded_
 )
 def test_pages_from_other_sites_are_told_apart(host, origin, foreign):
     assert is_foreign(host, origin, loopback=True) == foreign
+
+
+def test_several_findings_on_whole_studies(reader, studies, tmp_path):
+    bundle, exams = shutil.copytree(reader, tmp_path / "reader"), shutil.copytree(studies / "exams", tmp_path / "exams")
+    (expected,) = infer(bundle, exams / "0000", tmp_path / "out")
+    with ours(tmp_path, exams, bundle, "--accept", "all") as client:
+        answer = client("POST", "/infer/reader?image=0000")
+        found = [row["score"] for own in answer["findings"].values() for row in own["prediction"]]
+        np.testing.assert_allclose(found, probabilities([expected])[0], atol=1e-4)
+        params = {"params": json.dumps({"finding": "Cyst"})}
+        assert client("POST", "/infer/reader_heatmap?image=0000&output=image", data=params)[:2] == b"\x1f\x8b"
+        assert "Medial meniscus" in client.label("0000", {"label": "torn"}, 400)["detail"]
+        for i in range(12):
+            client.label(f"{i:04d}", {"findings": {"ACL": i % 2, "Cyst": "?" if i == 0 else i // 2 % 2}})
+            client.label(f"{i:04d}", {"findings": {"Medial meniscus": "yes" if i < 6 else "no"}})
+        assert "new one is in" in client("POST", "/train/reader?run_sync=true", json={"val_split": 0.5})["message"]
+    counts = Model.in_bundle(next(bundle.glob("runs/candidate-*"))).description.training.exams
+    assert np.add(counts["train"], counts["val"]).tolist() == [6, 6, 6, 6, 5, 6]

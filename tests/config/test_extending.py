@@ -212,3 +212,30 @@ def test_the_bundles_differ_only_in_their_methods():
         "backbone_factor", "batch_size", "encoder_output", "attention", "head", "loss", "optimizer", "lr_scheduler",
     }  # fmt: skip
     assert all(first == second for first, second in map(configs, ("evaluate", "inference")))
+
+
+@pytest.mark.parametrize(
+    ("overlay", "said"),
+    [
+        ({"train#handlers": [{"_target_": "StatsHandler"}]}, "+train#handlers"),
+        ({"train#random_transforms": []}, "augmentation"),
+        ({"network": EXAMPLES["Another network"]["network_def"]}, "network_def"),
+        ({"validate#key_metric#val_auc": {"_target_": "ROCAUC"}}, "additional_metrics"),
+        (with_step(2, "Transposed", indices=[0, 3, 2, 1]), "without the affine"),
+    ],
+)
+def test_what_would_be_ignored_or_lose_the_model_is_refused(overlay, said, binary_data, tmp_path):
+    assert said in refusal(trained_with, overlay, binary_data, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ({"postprocessing": {"_target_": "Activationsd", "keys": "pred", "sigmoid": True}}, "softmax"),
+        ({"network_def": {"_target_": "torch.nn.Identity"}}, "its own network"),
+        ({"handlers": [{"_target_": "CheckpointLoader"}]}, "its own network"),
+        ({"preprocessing": {"_target_": "mskmri.LoadImageExamd", "keys": "image"}}, "no mskmri.OrientSlicesd"),
+    ],
+)
+def test_what_would_change_a_trained_models_meaning_is_refused(overrides, said, knee, tmp_path):
+    assert said in refusal(infer, knee, write_series(tmp_path / "exam"), tmp_path / "out", **overrides)

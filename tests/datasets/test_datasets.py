@@ -9,12 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from mskmri.datasets.findings import Labels
 from mskmri.datasets.layouts import list_dataset
 from mskmri.datasets.splits import stratified_split
+from tests.datasets.test_cohort import audit
 from tests.helpers import refusal, stack
 
 CLASSES = ["intact", "torn"]
 CLEAN = "image,label,patient_id\nscans/0007.npy,1,Zoë\nscans/0010.npy,0,b\n"
+
+FINDING = [Labels(CLASSES)]
 
 
 @pytest.fixture
@@ -26,7 +30,7 @@ def folder(tmp_path):
 
 
 def listed(folder, classes=CLASSES, **options):
-    records = list_dataset(folder, classes, **options).checked().records
+    records = list_dataset(folder, [Labels(classes)], **options).checked().records
     return [(record.image.name, record.label, record.patient) for record in records]
 
 
@@ -86,7 +90,7 @@ def test_an_unclosed_quote_loses_no_row(folder):
 
 def test_usual_other_names_for_patient_and_split(folder):
     (folder / "labels.csv").write_text("image,label,participant_id,Set\nscans/0007,1,a,train\nscans/0010,0,b,test")
-    assert [(r.patient, r.split) for r in list_dataset(folder, CLASSES).records] == [("a", "train"), ("b", "test")]
+    assert [(r.patient, r.split) for r in list_dataset(folder, FINDING).records] == [("a", "train"), ("b", "test")]
 
 
 def test_monai_datalist(folder):
@@ -95,12 +99,13 @@ def test_monai_datalist(folder):
         "validation": [{"image": "scans/0010.npy", "label": 0}],
     }
     (folder / "datalist.json").write_text(json.dumps(content))
-    assert [(r.label, r.split) for r in list_dataset(folder, CLASSES).checked().records] == [(1, "train"), (0, "val")]
+    assert [(r.label, r.split) for r in list_dataset(folder, FINDING).checked().records] == [(1, "train"), (0, "val")]
 
 
 def test_all_problems_are_listed_at_once_by_row(folder):
+
     rows = ["image,label", "scans/0007.npy,", "scans/0010.npy,maybe", "gone.npy,1", "scans/0010,0", "scans/10,1"]
-    (folder / "labels.csv").write_text("\n".join(rows))
+    message = " ".join(audit(folder).problems)
     message = refusal(listed, folder)
     assert all(part in message for part in ("row 2", "empty", "row 3", "'maybe'", "row 4", "gone.npy", "two labels"))
 
@@ -113,7 +118,7 @@ def test_mrnet_has_the_papers_split(tmp_path):
                 np.save(tmp_path / split / plane / f"{name}.npy", stack())
         for task, label in (("acl", 0), ("meniscus", 1)):
             (tmp_path / f"{split}-{task}.csv").write_text("".join(f"{name},{label}\n" for name in names))
-    listing = list_dataset(tmp_path, CLASSES, plane="axial", task="meniscus").checked()
+    listing = list_dataset(tmp_path, FINDING, plane="axial", task="meniscus").checked()
     assert [(r.exam, r.label, r.split) for r in listing.records] == [
         ("train/axial/0000.npy", 1, "train"),
         ("train/axial/0007.npy", 1, "train"),
@@ -128,7 +133,7 @@ def test_kims_shoulder_set(tmp_path):
         for i in range(2):
             Image.fromarray(stack()[i]).save(folder / f"{i}.png")
     (tmp_path / "mri_testset.txt").write_text("../Total_RCT_dataset/Full-thickness tear/457 2\n")
-    records = list_dataset(tmp_path, ["normal", "partial", "full"]).checked().records
+    records = list_dataset(tmp_path, [Labels(["normal", "partial", "full"])]).checked().records
     assert {(r.image.name, r.label, r.split) for r in records} == {
         ("3", 0, "train"),
         ("12", 1, "train"),
@@ -151,8 +156,8 @@ def test_splits_keep_patients_whole_and_classes_in_proportion(patients, seed):
     labels = [label for label, exams in patients for _ in range(exams)]
     groups = [patient for patient, (_, exams) in enumerate(patients) for _ in range(exams)]
     shares = {"train": 0.7, "val": 0.15, "test": 0.15}
-    parts = stratified_split(labels, groups, shares, seed)
-    assert parts == stratified_split(labels, groups, shares, seed)
+    parts = stratified_split([[(0, label)] for label in labels], groups, shares, seed)
+    assert parts == stratified_split([[(0, label)] for label in labels], groups, shares, seed)
     assert len(set(zip(groups, parts, strict=True))) == len(patients)
     counts = Counter(zip(labels, parts, strict=True))
     for label, total in Counter(labels).items():
@@ -176,8 +181,8 @@ def test_a_merged_cell_holds_for_each_of_its_rows(folder):
 )
 def test_a_split_under_any_name_is_kept(folder, name, values):
     (folder / "labels.csv").write_text("image,label,{}\nscans/7,1,{}\nscans/10,0,{}".format(name, *values))
-    assert [record.split for record in list_dataset(folder, CLASSES).checked().records] == ["train", "test"]
-    assert [record.split for record in list_dataset(folder, CLASSES, columns={"split": "none"}).records] == [None] * 2
+    assert [record.split for record in list_dataset(folder, FINDING).checked().records] == ["train", "test"]
+    assert [record.split for record in list_dataset(folder, FINDING, columns={"split": "none"}).records] == [None] * 2
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from tests.helpers import infer, make_series, probabilities, read_rows, refusal,
 def explain(bundle, path, method, target=None):
     model = Model.in_bundle(bundle)
     exam = prepare(model.preprocessing(), Record("exam", path))
-    return exam, Explainer(model, runnable(model), method)(exam, target)[1]
+    return exam, Explainer(model, runnable(model), method)(exam, () if target is None else [target])[1][0][0]
 
 
 def as_map(values):

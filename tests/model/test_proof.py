@@ -7,7 +7,7 @@ from scipy.stats import mannwhitneyu
 from mskmri.model.decision import OperatingPoint
 from mskmri.model.proof import LEVEL, p_against_chance
 from mskmri.model.trained import Model
-from mskmri.training.publish import verdict
+from mskmri.training.publish import verdicts
 from tests.helpers import KNEE, evaluate, infer, read_rows, refusal, train, write_arrays, write_rows
 
 
@@ -43,7 +43,7 @@ def noise(tmp_path_factory):
 
 def test_an_unproven_model_is_evaluated_and_scores_nothing_else(noise, tmp_path):
     bundle = train(KNEE, noise, tmp_path / "bundle", epochs=4, accept=None)
-    said = verdict(Model.in_bundle(bundle).finding)
+    said = verdicts(Model.in_bundle(bundle))
     assert "UNPROVEN" in said and "AUC" not in said
     assert "--accept unproven" in refusal(infer, bundle, noise, tmp_path / "out", accept="unfamiliar")
     assert not (tmp_path / "out").exists()
@@ -64,7 +64,7 @@ def test_an_unproven_model_replaces_no_model(own_knee, knee, noise):
 def test_the_verdict_counts_what_the_threshold_finds(knee, binary_data, tmp_path):
     rows = evaluate(knee, binary_data, tmp_path, split="val")
     found, cleared = (sum(row["label"] == row["prediction"] == name for row in rows) for name in ("torn", "intact"))
-    said = verdict(Model.in_bundle(knee).finding)
+    said = verdicts(Model.in_bundle(knee))
     assert f"sensitivity {found / 8:.2f} ({found} of 8), specificity {cleared / 8:.2f} ({cleared} of 8)" in said
 
 

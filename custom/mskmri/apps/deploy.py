@@ -22,9 +22,15 @@ from mskmri.errors import UserError, user_error_behind
 from mskmri.files import digest
 from mskmri.inference.predict import Prediction, Predictor
 from mskmri.interface import load
+from mskmri.io.dicom.files import read_header
 from mskmri.io.walk import opened
 from mskmri.reports.dicom import Sources, heatmap_series, model_key, structured_report
 from mskmri.reports.table import PredictionWriter
+
+
+def _headers_of(exam: PreparedExam | Refusal) -> dict[Path, Any]:
+    infos = [exam.info, *exam.info.others] if isinstance(exam, PreparedExam) else []
+    return {path: read_header(path) for path in {path for info in infos for path, _ in info.sources}}
 
 
 class StudyReader(Operator):
@@ -40,15 +46,15 @@ class StudyReader(Operator):
         try:
             with opened(record.image) as path:  # a zip's headers are needed for the report, after its pixels
                 exams = prepare_each_side(self.preprocessing, replace(record, image=path))
-                sides = [(exam, Sources(exam.info) if isinstance(exam, PreparedExam) else None) for exam in exams]
+                sides = [(exam, _headers_of(exam)) for exam in exams]
         except Exception as error:  # zipfile and pydicom have their own kinds, and one study must not stop the rest
-            sides = [(Refusal.of(record, error), None)]
+            sides = [(Refusal.of(record, error), {})]
         op_output.emit(sides, "study")
 
 
 class Classifier(Operator):
     def __init__(self, fragment: Any, predictor: Predictor, explain: bool) -> None:
-        self.predict = partial(predictor, explain=explain)
+        self.predict = partial(predictor.with_input, explain=explain)
         super().__init__(fragment, name="classifier")
 
     def setup(self, spec: OperatorSpec) -> None:
@@ -57,11 +63,13 @@ class Classifier(Operator):
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
         results = []
-        for exam, sources in op_input.receive("study"):
+        for exam, headers in op_input.receive("study"):
             try:
-                results.append((self.predict(exam), sources))
+                prediction, scored = self.predict(exam)
+                sources = Sources(scored.info, headers.__getitem__) if isinstance(scored, PreparedExam) else None
+                results.append((prediction, sources))
             except UserError as error:
-                results.append((Prediction(exam.record).refused(error), sources))
+                results.append((Prediction(exam.record).refused(error), None))
         op_output.emit(results, "result")
 
 
@@ -78,7 +86,7 @@ class ReportWriter(Operator):
             record = prediction.record
             stem = f"{record.stem}-{digest(record.exam, prediction.identity.study_uid, model_key(self.model))[:8]}"
             self.table.folder.remove(f"{stem}-heatmap/*", f"{stem}-report.dcm")  # this model's, from an earlier run
-            if prediction.probabilities is not None:
+            if prediction.answers:
                 try:
                     self._write(prediction, sources, stem)
                 except (ValueError, OSError) as error:
@@ -87,11 +95,15 @@ class ReportWriter(Operator):
             self.table.add(prediction)
 
     def _write(self, prediction: Prediction, sources: Sources, stem: str) -> None:
-        files = {}
-        if prediction.explanation:
-            prediction.heatmap = f"{stem}-heatmap"
-            images = heatmap_series(prediction.explanation, self.model, sources)
-            files = {f"{prediction.heatmap}/{image.InstanceNumber:04d}.dcm": image for image in images}
+        files: dict[str, Any] = {}
+        for answer in prediction.answers.values():
+            for number, explanation in enumerate(answer.explanations, 1):
+                is_alone = len(self.model.findings) == len(answer.explanations) == 1
+                answer.heatmaps.append(
+                    folder := f"{stem}-heatmap" + f"/{answer.finding.stem}-{number}" * (not is_alone)
+                )
+                images = heatmap_series(explanation, answer.finding.name, self.model, sources)
+                files |= {f"{folder}/{image.InstanceNumber:04d}.dcm": image for image in images}
         files[f"{stem}-report.dcm"] = structured_report(prediction, self.model, sources)
         for name, dataset in files.items():
             with self.table.folder.writing(name) as scratch:

@@ -99,9 +99,11 @@ class ClassicalHead(nn.Module):
 class CollectStep:
     """An `iteration_update` that hands a `ClassicalHead` the training exams' embeddings, in place of an update."""
 
-    scaler = torch.amp.GradScaler(enabled=False)
+    scaler, average = torch.amp.GradScaler(enabled=False), None
 
     def __init__(self, head: ClassicalHead) -> None:
+        if not isinstance(head, ClassicalHead):
+            raise UserError("a classical classifier is for one finding. Train one for each.")
         if distributed.world_size() > 1:
             raise UserError("a classical classifier is fitted in one process. Run it without torchrun.")
         self.head, self._embeddings, self._labels = head, list[torch.Tensor](), list[torch.Tensor]()
@@ -112,7 +114,7 @@ class CollectStep:
         self.head.collecting = self._embeddings
         scores = engine.network.eval()(packed, lengths)
         self.head.collecting = None
-        self._labels.append(labels)
+        self._labels.append(labels[:, 0].round().long().to(engine.state.device))
         if engine.state.iteration % engine.state.epoch_length == 0:
             self.head.set_examples(torch.cat(self._embeddings), torch.cat(self._labels))
             self._embeddings, self._labels = [], []

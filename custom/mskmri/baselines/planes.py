@@ -10,6 +10,7 @@ from torch import nn
 from mskmri.errors import UserError
 from mskmri.networks.classifier import ExamClassifier, SliceClassifier
 from mskmri.networks.heads import MaxPoolHead, without_padding
+from mskmri.networks.series import series_of
 
 FUSIONS = ("logistic", "slices", "features")
 
@@ -21,6 +22,9 @@ class _Planes(ExamClassifier):
         super().__init__(network.num_classes, network.flips)
         self.planes: Any = nn.ModuleList(copy.deepcopy(network) for _ in range(count))
 
+    def divide(self, sizes: list[int]) -> None:
+        raise UserError("three_planes is for one finding. For several, use the whole_study overlay.")
+
     def first_plane(self) -> Any:
         return self.planes[0]
 
@@ -30,7 +34,7 @@ class _Planes(ExamClassifier):
             raise ValueError(
                 "A model of several planes needs `lengths`. Use the bundle, mskmri deploy or mskmri label."
             )
-        stack = (torch.arange(x.shape[0])[:, None] >= lengths.flatten().cumsum(0)).sum(dim=1)
+        stack = series_of(x.shape[0], lengths)
         return [
             (stack % len(self.planes) == i).nonzero()[:, 0].to(x.device, non_blocking=True)
             for i in range(len(self.planes))

@@ -26,6 +26,14 @@ from mskmri.files import read_json
 from mskmri.model.building import add_scripts_to_path, plain, standalone
 from mskmri.model.trained import Model
 
+_ELSEWHERE = {
+    "preprocessing": "the top-level preprocessing",
+    "deterministic_transforms": "the top-level preprocessing",
+    "random_transforms": "the top-level augmentation",
+    "key_metric": "validate#additional_metrics",
+    "additional_metrics": "validate#additional_metrics",
+}
+
 
 def configure() -> None:
     call = current_call()
@@ -47,8 +55,9 @@ def configure() -> None:
         _refuse_unused(given, own, call, root)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not parser.get("multi_gpu"):
         raise UserError("under torchrun, add configs/multi_gpu.json to --config_file, or each process works alone.")
+    _refuse_rewiring(parser, given, own, workflow is TRAIN)
     if workflow is TRAIN:
-        chosen = {re.split("#|::", key)[0] for key in given}
+        chosen = {name for key in given for name in (key.replace("#", "::"), re.split("#|::", key)[0])}
         for key, value in adapt_training(_settings_of(parser), parser["_meta_::name"], own, chosen).items():
             parser[key] = _typed(key, value)
 
@@ -98,7 +107,11 @@ def _apply(parser: ConfigParser, given: Mapping[str, Any], own: Mapping[str, Any
     parser.update(base | {key: value for key, value in given.items() if re.split("#|::", key)[0] in {*base, *SETTINGS}})
     for key in {*parser.get(), *given}:
         value = parser.get(key)
-        if key in given and str(value).lower() in ("null", "none") and isinstance(own.get(key), dict | None):
+        if (
+            key in given
+            and str(value).lower() in ("null", "none")
+            and (key == "findings" or isinstance(own.get(key), dict | None))
+        ):
             parser[key] = None
         elif key in SETTINGS:
             parser[key] = _typed(key, value)
@@ -117,11 +130,32 @@ def _typed(key: str, value: Any) -> Any:
     return UserDict(typed) if SETTINGS[key].parse is values.pairs and typed else typed
 
 
+def _refuse_rewiring(parser: ConfigParser, given: Mapping[str, Any], own: Mapping[str, Any], is_training: bool) -> None:
+    """Refuse what is usual in other bundles, and would here be ignored or lose the model."""
+    for key in (key.replace("#", "::") for key in given):
+        section, _, inner = key.partition("::")
+        if is_training and section == "train" and inner.partition("::")[0] in _ELSEWHERE:
+            raise UserError(f"train#{inner} would have no effect. Use {_ELSEWHERE[inner.partition('::')[0]]}.")
+        if not is_training and key in ("key_metric", "additional_metrics") and f"@{key}" not in str(parser.get()):
+            raise UserError(f"{key} would have no effect. Give metrics as evaluator#key_val_metric.")
+    if not is_training:
+        if (current_call().files and {"network", "network_def"} & given.keys()) or "CheckpointLoader" in str(
+            parser["handlers"]
+        ):
+            raise UserError("a model carries its own network and weights. Give another bundle's config, or --model.")
+    elif own and parser["network"] != own["network"]:
+        raise UserError("the entry network is wiring. Give your network as network_def.")
+    elif "Validation'" not in str(parser.get("validate::key_metric::val_auc")):
+        raise UserError(
+            "validate#key_metric chooses and calibrates the model. Add yours to validate#additional_metrics."
+        )
+
+
 def _refuse_unused(given: Mapping[str, Any], own: Mapping[str, Any], call: Call, root: Path) -> None:
     """Refuse an override that nothing would read, and an overlay's entry that is nearly a setting or is training's."""
     parser, overrides, workflow = call.parser, call.overrides, workflow_of(call.parser.get())
     used = {key for key, setting in SETTINGS.items() if workflow in setting.workflows} | WIRING
-    used |= {*re.findall(r"@(\w+)", json.dumps(plain(parser.get()))), "network_def", "predictor", *own}
+    used |= {*re.findall(r"@(\w+)", json.dumps(plain(parser.get()))), "predictor", *own}
     training = own_config(root) if workflow is not TRAIN and given.keys() - used else {}
     for key in sorted((given.keys() & parser.get().keys()) - used):
         close = difflib.get_close_matches(key, used - WIRING, n=1, cutoff=0.6 if key in overrides else 0.88)
@@ -141,6 +175,7 @@ def _require_as_trained(key: str, value: Any, training: Mapping[str, Any], model
     is_threshold = key in ("operating_point", "operating_class", "target_sensitivity")
     advice = "Change it with `mskmri threshold`" if is_threshold else "Leave it out, or train again"
     stored = SETTINGS[key].kept is not Kept.NO if key in SETTINGS else True
+    advice = advice if stored else "Leave it out"
     cause = (
         f"the model was trained with {key} {trained}, and carries that itself" if stored else "only training uses it"
     )

@@ -7,11 +7,11 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 import torch
 
 from mskmri import __version__, distributed
@@ -22,7 +22,7 @@ from mskmri.datasets.records import Record
 from mskmri.errors import UserError
 from mskmri.files import digest, read_json, replacing, write_json
 from mskmri.io.walk import files_in
-from mskmri.outputs import OutputFolder
+from mskmri.outputs import cache_folder
 
 
 @dataclass
@@ -59,28 +59,19 @@ class ExamCache:
     """
 
     def __init__(self, preprocessing: Any, settings: Any, cache_dir: str | os.PathLike | None = None) -> None:
-        self.preprocessing, self.settings = (
-            preprocessing,
-            digest(__version__, [field.name for field in fields(Facts)], settings),
-        )
-        self.folder = Path(cache_dir or platformdirs.user_cache_dir("mskmri")).expanduser() / "mskmri-cache"
+        self.preprocessing, self.cache_dir = preprocessing, cache_dir
+        self.settings = digest(__version__, [field.name for field in fields(Facts)], settings)
         loader = getattr(preprocessing, "transforms", [preprocessing])[0]
         self._paths: Callable[[Path], list[Path]] | None = getattr(loader, "paths", None)
 
-    def open(self) -> None:
-        try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            OutputFolder(self.folder).claim(".").chmod(0o700)
-        except OSError as error:
-            raise UserError(
-                f"the cache cannot be kept in {self.folder} ({error.strerror}). Give --cache_dir."
-            ) from None
+    @cached_property
+    def folder(self) -> Path:
+        return cache_folder(self.cache_dir)
 
     def fill(self, records: Sequence[Record]) -> list[Entry | Refusal]:
         """Decode whatever is new or has changed. Processes under `torchrun` share the work."""
         if not records:
             return []
-        self.open()
         own = range(distributed.rank(), len(records), distributed.world_size())
         found: dict[int, Entry | Refusal | None] = {i: self._find(records[i]) for i in own}
         missing = [i for i in own if found[i] is None]
@@ -101,7 +92,7 @@ class ExamCache:
     def pixels(self, entry: Entry) -> torch.Tensor:
         """(1, S, H, W), mostly in float16. An entry that is gone, or lies on another machine, is decoded again."""
         if (pixels := load_array(self.folder / f"{entry.name}.npy")) is None:
-            self.open()
+            cache_folder(self.cache_dir)
             again = self.decode(entry.record)
             if isinstance(again, Refusal) or again.facts != entry.facts:
                 raise UserError(f"{entry.record.image} has changed or cannot be cached. Start the run again.")

@@ -7,12 +7,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from mskmri.console import aligned, log, some
 from mskmri.datasets.cache import Entry, ExamCache
-from mskmri.datasets.layouts import Listing
+from mskmri.datasets.findings import Labels, output_names
 from mskmri.datasets.prepared import Refusal
-from mskmri.datasets.records import SPLITS, Record
+from mskmri.datasets.records import SPLITS, Listing, Record, raise_problems
 from mskmri.datasets.splits import linked_groups, stratified_split
-from mskmri.datasets.tables import raise_problems
-from mskmri.errors import NotAccepted, UserError
+from mskmri.errors import NotAccepted, UserError, bullets
 
 DEFAULT_SHARES = {"train": 0.7, "val": 0.15, "test": 0.15}
 
@@ -26,6 +25,7 @@ class Cohort:
         shares: of each split, where the dataset gives none. Without `val`, that share is taken from `train`.
         earlier: by fingerprint, the split that exams had for the starting weights. A made split leaves them there.
         accept: the objections to an exam that do not count as a problem.
+        skip: an exam that is missing, unreadable or objected to is `left_out`, and is no problem.
 
     Attributes:
         problems: what would stop or spoil training.
@@ -37,32 +37,29 @@ class Cohort:
         self,
         listing: Listing,
         cache: ExamCache,
-        classes: Sequence[str],
+        findings: Sequence[Labels],
         *,
         seed: int = 42,
         shares: Mapping[str, float] = DEFAULT_SHARES,
         earlier: Mapping[str, str] | None = None,
         accept: Collection[str] | None = None,
+        skip: bool = False,
     ) -> None:
         if set(shares) != set(SPLITS) or min(shares["train"], shares["val"]) <= 0 or shares["test"] < 0:
             raise UserError(f"split_shares needs train and val above 0 and test at 0 or more, not {dict(shares)}.")
-        self.listing, self.cache, self.classes = listing, cache, list(classes)
-        self.problems, self.warnings = listing.problems + listing.missing, list[str]()
+        self.listing, self.cache, self.findings, self.classes = listing, cache, findings, output_names(findings)
+        self.problems, self.warnings = list(listing.problems), list[str]()
         self.is_split = any(record.split for record in listing.records)
-        results = cache.fill([record for record in listing.records if record.image.exists()])
-        self.refusals = [result for result in results if isinstance(result, Refusal)]
-        self.problems += [f"{refusal.record.where}: {refusal.reason}" for refusal in self.refusals]
-        self.unlabelled = [result for result in results if isinstance(result, Entry) and result.record.label is None]
-        self.entries = [result for result in results if isinstance(result, Entry) and result.record.label is not None]
-        self.accepted: set[str] = set()
-        for entry in self.entries:
-            self.accepted.update(objection.cause for objection in entry.facts.objections)
-            if refused := [objection for objection in entry.facts.objections if objection.cause not in (accept or ())]:
-                self.problems.append(f"{entry.record.where}: {NotAccepted(refused)}")
+        self.entries, self.unlabelled, self.accepted = list[Entry](), list[Entry](), set[str]()
+        self.refusals = [Refusal(record, record.fault) for record in listing.records if record.fault]
+        for result in cache.fill([record for record in listing.records if not record.fault]):
+            self._admit(result, accept or ())
+        self.left_out = [(refusal.record, refusal.reason) for refusal in self.refusals] * skip
+        self._list_absentees(skip)
         if self.entries:
             self._name_patients()
-            patients, pixels = ([e.record.group for e in self.entries], [e.facts.fingerprint for e in self.entries])
-            for entry, group in zip(self.entries, linked_groups(patients, pixels), strict=True):
+            groups = linked_groups([[entry.record.group, *entry.facts.fingerprints] for entry in self.entries])
+            for entry, group in zip(self.entries, groups, strict=True):
                 entry.group = group
             if len(sizes := {tuple(entry.facts.size) for entry in self.entries}) > 1:
                 self.problems.append(f"preprocessing leaves slices of {len(sizes)} sizes; end it with ResizeSlicesd")
@@ -70,12 +67,38 @@ class Cohort:
             self._find_leaks()
             self._find_missing_classes()
 
+    def _admit(self, result: Entry | Refusal, accept: Collection[str]) -> None:
+        if isinstance(result, Refusal):
+            self.refusals.append(result)
+        elif refused := [objection for objection in result.facts.objections if objection.cause not in accept]:
+            self.refusals.append(Refusal(result.record, str(NotAccepted(refused))))
+        else:
+            self.accepted.update(objection.cause for objection in result.facts.objections)
+            (self.entries if result.record.is_labelled else self.unlabelled).append(result)
+
+    def _list_absentees(self, skip: bool) -> None:
+        reasons = [f"{refusal.record.where}: {refusal.reason}" for refusal in self.refusals]
+        if reasons and skip and self.entries:
+            self.warnings.append(bullets(f"{len(reasons)} exams are left out:", reasons).removesuffix("."))
+        elif reasons:
+            self.problems += reasons
+        if rows := [record.where for record in self.listing.unlabelled]:
+            self.warnings.append(f"{len(rows)} rows have no label for any finding, and are not used: {some(rows)}")
+        if names := self.listing.unlisted:
+            self.warnings.append(f"{len(names)} studies have no row in the table: {some(names)}")
+        if self.listing.source and not (self.entries or self.problems):
+            self.problems.append("no exam is both labelled and usable; `mskmri check` lists each with the reason")
+
     def part(self, split: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.record.split == split]
 
     def counts(self, split: str) -> list[int]:
-        labels = Counter(entry.record.label for entry in self.part(split))
-        return [labels[number] for number in range(len(self.classes))]
+        """Of each class of each finding."""
+        found = Counter(own for entry in self.part(split) for own in entry.record.classes)
+        return [found[own] for own in self._all_classes()]
+
+    def _all_classes(self) -> list[tuple[int, int]]:
+        return [(i, number) for i, finding in enumerate(self.findings) for number in range(len(finding.classes))]
 
     @property
     def class_counts(self) -> list[int]:
@@ -87,6 +110,8 @@ class Cohort:
         for split in SPLITS:
             part = self.part(split)
             rows.append([split, *self.counts(split), len(part), len({entry.record.group for entry in part})])
+        if len(self.findings) > 1:
+            rows = [list(row) for row in zip(*rows, strict=True)]
         notes = [f"Note: {warning}." for warning in self.warnings]
         return "\n".join([f"{self.listing.source} ({self.listing.layout})", aligned(rows), *notes])
 
@@ -117,32 +142,34 @@ class Cohort:
             _assign(pool, shares, seed, earlier)
             if earlier and 0 in self.counts("train") + self.counts("val"):
                 _assign(pool, shares, seed, {})
-        if reused := sum(earlier.get(entry.facts.fingerprint) == "train" for entry in self.part("val")):
+        if reused := sum(_earlier_split(entry, earlier) == "train" for entry in self.part("val")):
             self.warnings.append(f"the starting weights were trained on {reused} validation exams, which flatters them")
 
-    def _sharing(self, key: Callable[[Entry], str | None]) -> list[list[Record]]:
+    def _sharing(self, keys: Callable[[Entry], Collection[str]]) -> list[list[Record]]:
         groups = defaultdict(list)
-        for entry in self.entries:
-            groups[key(entry)].append(entry.record)
-        return [records for value, records in groups.items() if value and len(records) > 1]
+        for i, entry in enumerate(self.entries):
+            for key in set(keys(entry)):
+                groups[key].append(i)
+        shared = dict.fromkeys(tuple(group) for group in groups.values() if len(group) > 1)
+        return [[self.entries[i].record for i in group] for group in shared]
 
     def _find_leaks(self) -> None:
         def places(records: list[Record]) -> str:
             by_split = {split: [r.where for r in records if r.split == split] for split in SPLITS}
             return "; ".join(f"{split}: {some(names, 3)}" for split, names in by_split.items() if names)
 
-        for records in self._sharing(lambda entry: entry.record.group):
+        for records in self._sharing(lambda entry: [entry.record.group]):
             if len({record.split for record in records}) > 1:
                 self.problems.append(
                     f"patient {records[0].patient} is in more than one split ({places(records)}); "
                     f"keep each patient in one{self._header_hint()}"
                 )
         copies = []
-        for records in self._sharing(lambda entry: entry.facts.fingerprint):
+        for records in self._sharing(lambda entry: entry.facts.fingerprints):
             names = some([record.where for record in records])
             if len({record.split for record in records}) > 1:
                 self.problems.append(f"the same pixels are in more than one split ({places(records)}); keep one copy")
-            elif len({record.label for record in records}) > 1:
+            elif len(known := {own for record in records for own in record.classes}) > len(dict(known)):
                 self.problems.append(f"{names} have the same pixels and different labels; keep the right one")
             else:
                 copies.append(names.replace(", ", " = "))
@@ -150,13 +177,15 @@ class Cohort:
             self.warnings.append(f"some exams are duplicates within a split, and count twice: {some(copies)}")
 
     def _find_missing_classes(self) -> None:
-        for number, name in enumerate(self.classes):
-            lacking = [split for split in SPLITS if not self.counts(split)[number]]
-            own = [entry.group for entry in self.entries if entry.record.label == number]
+        counts = {split: self.counts(split) for split in SPLITS}
+        setting = "--findings" if self.findings[0].column else "--classes"
+        for number, (name, key) in enumerate(zip(self.classes, self._all_classes(), strict=True)):
+            lacking = [split for split in SPLITS if not counts[split][number]]
+            own = [entry.group for entry in self.entries if key in entry.record.classes]
             if needed := [split for split in lacking if split != "test"]:
                 self.problems.append(
                     f"the class {name} is missing from {' and '.join(needed)}: it has {len(own)} readable exams of "
-                    f"{len(set(own))} patients; add exams, or change the split or --classes{self._header_hint()}"
+                    f"{len(set(own))} patients; add exams, or change the split or {setting}{self._header_hint()}"
                 )
             elif lacking and self.part("test"):
                 self.warnings.append(f"the class {name} is missing from test, so its metrics will be undefined")
@@ -168,19 +197,26 @@ class Cohort:
         return " (many exams share one DICOM PatientID: if it is a placeholder, add a patient_id column)"
 
 
+def _earlier_split(entry: Entry, earlier: Mapping[str, str]) -> str | None:
+    found = {earlier.get(fingerprint) for fingerprint in entry.facts.fingerprints}
+    return next((split for split in SPLITS if split in found), None)
+
+
 def _assign(pool: Sequence[Entry], shares: Mapping[str, float], seed: int, earlier: Mapping[str, str]) -> None:
     """A group with a known exam stays where that was, in training before all else."""
-    known = [(earlier.get(entry.facts.fingerprint), entry.group) for entry in pool]
+    known = [(_earlier_split(entry, earlier), entry.group) for entry in pool]
     pinned = {group: split for split in reversed(SPLITS) if shares.get(split) for was, group in known if was == split}
-    present = {(pinned[entry.group], entry.record.label or 0) for entry in pool if entry.group in pinned}
+    present = {(pinned[e.group], own) for e in pool if e.group in pinned for own in e.record.classes}
     free = [entry for entry in pool if entry.group not in pinned]
-    parts = iter(stratified_split([e.record.label or 0 for e in free], [e.group for e in free], shares, seed, present))
+    parts = iter(stratified_split([e.record.classes for e in free], [e.group for e in free], shares, seed, present))
     for entry in pool:
         entry.record.split = pinned.get(entry.group) or next(parts)
 
 
 def fit_for_training(cohort: Cohort) -> Cohort:
     """`cohort`, or one error that lists every problem."""
+    if cohort.refusals and cohort.entries and not cohort.left_out:
+        log.info("Note: --skip_unusable true leaves out the exams that are missing or cannot be used.")
     raise_problems(cohort.listing.source or "", cohort.problems)
     if cohort.entries:
         log.info(cohort.summary())

@@ -1,16 +1,16 @@
-"""From `--dataset_dir` to records: a table, MRNet, KneeMRI, or a folder per class (which covers Kim's shoulder set)."""
+"""From `--dataset_dir` to records: a table, RSNA, MRNet, KneeMRI, or a folder per class, as Kim's shoulders are."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mskmri.datasets import sheets, tables
-from mskmri.datasets.records import Labels, Record, parse_split
+from mskmri.datasets.findings import Labels, healthy_first, with_map
+from mskmri.datasets.records import Listing, Record, parse_split
 from mskmri.errors import UserError
 from mskmri.io.discovery import find_exams
 from mskmri.io.walk import is_clutter
@@ -19,31 +19,12 @@ from mskmri.spelling import canonical
 
 MRNET_TASKS = ("acl", "meniscus", "abnormal")
 _MRNET_VALIDATION_SHARE = 120 / 1130
-_HEALTHY_NAMES = {"normal", "healthy", "intact", "negative", "control", "none", "no"}
-
-
-@dataclass
-class Listing:
-    """A dataset as its table or layout describes it, before any exam is read."""
-
-    source: Path | None = None
-    layout: str = "table"
-    records: list[Record] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)  # the problems that are only an exam not being there
-    validation_share: float | None = None  # where a paper fixes it
-    split: str = "all"  # the one that `records` has been narrowed to
-
-    def checked(self) -> Listing:
-        if self.source is None:
-            raise UserError("no dataset was given. Add --dataset_dir with the folder of your exams.")
-        tables.raise_problems(self.source, self.problems + self.missing)
-        return self
+_RSNA_COLUMNS = ("studyinstanceuid", "report")  # the others are its findings
 
 
 def list_dataset(
     dataset_dir: Path | str | None,
-    classes: Sequence[str],
+    findings: Sequence[Labels],
     *,
     labels: Path | str | None = None,
     label_map: Mapping[Any, Any] | None = None,
@@ -51,29 +32,55 @@ def list_dataset(
     plane: str = "sagittal",
     task: str = "acl",
     series: str | None = None,
+    cache_dir: str | None = None,
 ) -> Listing:
     """The labelled exams of a dataset. With neither `dataset_dir` nor `labels` it is empty.
 
     Args:
-        task: which of MRNet's labels to use.
+        task: which of MRNet's labels to use, unless the findings are named after them.
         series: the series of each DICOM study for which the table names none.
     """
     if dataset_dir is None and labels is None:
         return Listing()
-    root = Path(dataset_dir or ".")
-    parse = Labels(classes, label_map)
-    if table := find_table(root, labels):
-        listing = Listing(table, "table", *tables.read_table(table, parse, columns, strict=True))
+    root, findings = Path(dataset_dir or "."), with_map(findings, label_map)
+    if table := find_table(root, labels) or _rsna_table(root):
+        studies = root if dataset_dir and root.is_dir() and (labels or table.parent == root) else None
+        listing = tables.read_table(table, findings, columns, strict=True, root=studies, cache_dir=cache_dir)
     elif mrnet := _holding(root, "train-acl.csv", f"train-{task}.csv", f"valid-{task}.csv"):
-        listing = _mrnet(mrnet, parse, plane, task)
+        listing = _mrnet(mrnet, findings, plane, task)
+    elif len(findings) > 1:
+        raise UserError(f"{root} has no labels.csv. Several findings need a table, with a column for each: --labels.")
     elif (kneemri := _holding(root, "metadata.csv")) and any(kneemri.glob("**/*.pck")):
-        binary = {2: 1} if len(classes) == 2 else {}  # partial and complete ruptures are both tears
-        listing = _kneemri(kneemri, Labels(classes, label_map or binary))
+        binary = {2: 1} if len(findings[0].classes) == 2 else {}  # partial and complete ruptures are both tears
+        listing = _kneemri(kneemri, with_map(findings, label_map or binary)[0])
     else:
-        listing = _class_folders(root, parse, plane)
+        listing = _class_folders(root, findings[0], plane)
     _name_series(listing.records, series)
-    _drop_repeats(listing, parse)
+    _drop_repeats(listing, findings)
     return listing
+
+
+def _rsna_table(root: Path) -> Path | None:
+    return folder / "train.csv" if (folder := _holding(root, "train_series.csv")) else None
+
+
+def own_findings(root: Path, labels: str | None, whole_study: bool) -> list[str]:
+    """RSNA's findings and, for a model of whole studies, MRNet's."""
+    if not root.is_dir() or (labels is None and find_table(root, None)):
+        return []
+    if table := _rsna_table(root):
+        names = [name for name in sheets.read_rows(table, [_RSNA_COLUMNS[:1]])[0] if name]
+        own = sheets.read_rows(find_table(root, labels) or table, [[*names, "label", "image"]])[0]
+        return [name for name in names if name in own and sheets.column_key(name) not in _RSNA_COLUMNS]
+    return list(MRNET_TASKS) if whole_study and labels is None and _holding(root, "train-acl.csv") else []
+
+
+def label_values(dataset_dir: str | None, labels: str | None, names: Sequence[str]) -> list[set[str]]:
+    """The cells of each of these columns. Empty where the dataset is no table."""
+    root = Path(dataset_dir or ".")
+    table = (find_table(root, labels) or _rsna_table(root)) if dataset_dir or labels else None
+    rows = sheets.read_rows(table, [[*names, "label"]], names if len(names) > 1 else ())[1] if table else []
+    return [{cells.get(sheets.column_key(name), cells.get("label", "")) for _, cells in rows} for name in names]
 
 
 def _name_series(records: list[Record], series: str | None) -> list[Record]:
@@ -84,25 +91,33 @@ def _name_series(records: list[Record], series: str | None) -> list[Record]:
 
 def list_unlabelled(
     dataset_dir: Path | str | None,
-    classes: Sequence[str],
+    findings: Sequence[Labels] = (),
     *,
     labels: Path | str | None = None,
     label_map: Mapping[Any, Any] | None = None,
     columns: Mapping[str, str] | None = None,
     plane: str | None = None,
     series: str | None = None,
+    cache_dir: str | None = None,
+    whole_study: bool = False,
 ) -> Listing:
     """The exams to predict: the rows of a table, or everything at or under `dataset_dir`."""
     root = Path(dataset_dir or ".")
     if (labels is not None or root.suffix.lower() in sheets.TABLE_SUFFIXES) and (table := find_table(root, labels)):
-        records, problems, _ = tables.read_table(table, Labels(classes, label_map), columns, strict=False)
-        _name_sides(records)
-        return Listing(table, "table", _name_series(records, series), problems)
-    return Listing() if dataset_dir is None else Listing(root, "exams", _name_series(exams_in(root, plane), series))
+        findings, studies = (
+            with_map(findings or [Labels(())], label_map),
+            root if dataset_dir and root.is_dir() else None,
+        )
+        listing = tables.read_table(table, findings, columns, strict=False, root=studies, cache_dir=cache_dir)
+        _name_sides(listing.records)
+    else:
+        listing = Listing(root, "exams", exams_in(root, plane, whole_study)) if dataset_dir else Listing()
+    _name_series(listing.records, series)
+    return listing
 
 
-def exams_in(folder: Path, plane: str | None) -> list[Record]:
-    return [Record.of(found) for found in find_exams(folder, plane)]
+def exams_in(folder: Path, plane: str | None, whole_study: bool = False) -> list[Record]:
+    return [Record.of(found) for found in find_exams(folder, plane, whole_study=whole_study)]
 
 
 def find_table(root: Path, labels: Path | str | None) -> Path | None:
@@ -143,39 +158,45 @@ def _holding(root: Path, *names: str) -> Path | None:
     return next((path for path in (root, *_subfolders(root)) if any((path / name).is_file() for name in names)), None)
 
 
-def _add(listing: Listing, record: Record, parse: Labels, label: str) -> None:
+def _add(listing: Listing, record: Record, findings: Sequence[Labels], cells: Sequence[str]) -> None:
     try:
-        record.label = parse(label)
+        record.labels = [finding(cell) for finding, cell in zip(findings, cells, strict=True)]
     except UserError as error:
         listing.problems.append(f"{record.where}: {error}")
     if not record.image.exists():
-        listing.missing.append(f"{record.where}: no such file: {record.image}; download or unpack it again")
+        record.fault = f"no such file: {record.image}; download or unpack it again"
     listing.records.append(record)
 
 
-def _mrnet(root: Path, parse: Labels, plane: str, task: str) -> Listing:
+def _mrnet_labels(table: Path) -> dict[str, tuple[int, str]]:
+    """Each exam's row number and label."""
+    if not table.is_file():
+        raise UserError(
+            f"{table.parent} looks like MRNet but has no {table.name}. Its labels: {', '.join(MRNET_TASKS)}."
+        )
+    rows = enumerate(max(sheets.grids(table), key=lambda rows: sum(map(len, rows))), 1)
+    return {row[0].zfill(4): (i, "".join(row[1:2])) for i, row in rows if any(row) and (i > 1 or row[0].isdigit())}
+
+
+def _mrnet(root: Path, findings: Sequence[Labels], plane: str, task: str) -> Listing:
     """The knee paper tests on MRNet's `valid`, and takes 120 exams of `train` for validation."""
     listing = Listing(root, "MRNet", validation_share=_MRNET_VALIDATION_SHARE)
     for folder, split in (("train", "train"), ("valid", "test")):
-        if not (table := root / f"{folder}-{task}.csv").is_file():
-            raise UserError(
-                f"{root} looks like MRNet but has no {table.name}. --task is one of {', '.join(MRNET_TASKS)}."
-            )
-        grid = max(sheets.grids(table), key=lambda rows: sum(map(len, rows)))
-        for number, row in enumerate(grid, 1):
-            if any(row) and (number > 1 or row[0].isdigit()):
-                exam = f"{folder}/{plane}/{row[0].zfill(4)}.npy"
-                _add(listing, Record(exam, root / exam, split=split, row=number), parse, "".join(row[1:2]))
+        labels = [_mrnet_labels(root / f"{folder}-{(finding.column or task).lower()}.csv") for finding in findings]
+        for name, (number, _) in labels[0].items():
+            exam = f"{folder}/{plane}/{name}.npy"
+            cells = [own.get(name, (0, ""))[1] for own in labels]
+            _add(listing, Record(exam, root / exam, split=split, row=number), findings, cells)
     return listing
 
 
 def _kneemri(root: Path, parse: Labels) -> Listing:
     listing = Listing(root / "metadata.csv", "KneeMRI")
     files = {path.name: path for path in sorted(root.glob("**/*.pck"))}
-    for number, cells in sheets.read_rows(root / "metadata.csv", [["volumeFilename"], ["aclDiagnosis"], ["examId"]]):
+    for number, cells in sheets.read_rows(root / "metadata.csv", [["volumeFilename"], ["aclDiagnosis"], ["examId"]])[1]:
         image = files.get(cells["volumefilename"], root / cells["volumefilename"])
         record = Record(image.relative_to(root).as_posix(), image, patient=cells["examid"], columns=cells, row=number)
-        _add(listing, record, parse, cells["acldiagnosis"])
+        _add(listing, record, [parse], [cells["acldiagnosis"]])
     return listing
 
 
@@ -220,7 +241,7 @@ def _class_folders(root: Path, parse: Labels, plane: str) -> Listing:
                 record.patient = record.image.parent.relative_to(folder).as_posix()
             prefix = folder.parent if record.image == folder else folder
             record.exam = (prefix.relative_to(root) / record.exam).as_posix()
-            record.label, record.split = label, split
+            record.labels, record.split = [label], split
             listing.records.append(record)
     parent = folders[0][0].parent
     if test_list := next(
@@ -244,21 +265,22 @@ def _apply_test_list(listing: Listing, path: Path) -> None:
                 listing.problems.append(f"{path.name}, line {number}: no such exam: {name}")
 
 
-def _drop_repeats(listing: Listing, parse: Labels) -> None:
-    """Keep one of several identical rows. Rows that name one exam and disagree are a problem."""
+def _drop_repeats(listing: Listing, findings: Sequence[Labels]) -> None:
+    """Keep one of several rows that name one exam and agree. Where they disagree, that is a problem."""
     kept: dict[tuple, Record] = {}
     for record in listing.records:
         first = kept.setdefault((record.image.resolve(), record.series, record.side, tuple(record.files or ())), record)
+        pairs = list(zip(first.labels, record.labels, strict=False))
         for what, values in (
-            ("labels", [parse.classes[r.label] for r in (first, record) if r.label is not None]),
-            ("splits", [r.split for r in (first, record) if r.split]),
-            ("patients", [canonical(r.patient) for r in (first, record) if r.patient]),
+            *(("labels", map(finding.written, pair)) for finding, pair in zip(findings, pairs, strict=False)),
+            ("splits", [first.split, record.split]),
+            ("patients", [canonical(own.patient) for own in (first, record) if own.patient]),
         ):
-            if len(set(values)) > 1:
+            if len(given := list(dict.fromkeys(map(str, filter(None, values))))) > 1:
                 listing.problems.append(
-                    f"{first.where} and {record.where} are one exam with two {what} ({', '.join(values)}); keep one"
+                    f"{first.where} and {record.where} are one exam with two {what} ({', '.join(given)}); keep one"
                 )
-        first.label = record.label if first.label is None else first.label
+        first.labels = [later if own is None else own for own, later in pairs]
     listing.records = list(kept.values())
     _name_sides(listing.records)
 
@@ -273,7 +295,7 @@ def _name_sides(records: Sequence[Record]) -> None:
 
 def own_classes(root: Path, classes: Sequence[str], task: str) -> list[str] | None:
     """The classes of a dataset for which the bundle's `classes` would be the wrong names."""
-    if not root.is_dir() or find_table(root, None) or _holding(root, "metadata.csv"):
+    if not root.is_dir() or find_table(root, None) or _holding(root, "metadata.csv", "train_series.csv"):
         return None
     if _holding(root, f"train-{task}.csv"):
         return ["normal", "abnormal"] if task == "abnormal" else None
@@ -283,4 +305,4 @@ def own_classes(root: Path, classes: Sequence[str], task: str) -> list[str] | No
         return None
     if any(len(find_exams(folder)) < 2 for folder, _ in _folders_by_split(root)):
         return None  # exams, not classes
-    return sorted(names, key=lambda name: re.split(r"[\W_]", name.lower())[0] not in _HEALTHY_NAMES)
+    return healthy_first(names)

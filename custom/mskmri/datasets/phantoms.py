@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import nibabel
 import numpy as np
-from nibabel.affines import apply_affine
+from nibabel.affines import apply_affine, from_matvec
 from pydicom.uid import generate_uid
 from scipy.spatial.transform import Rotation
 
+from mskmri.datasets.records import SPLITS
 from mskmri.datasets.splits import stratified_split
 from mskmri.files import write_csv
 from mskmri.io.dicom.writer import write_series
@@ -29,6 +30,9 @@ MAIN_PLANE = {"knee": "sagittal", "shoulder": "coronal"}
 _SIGNAL = {"fat": (0.8, 0.95), "muscle": (0.3, 0.4), "bone": (0.2, 0.85), "fibre": (0.04, 0.05), "fluid": (0.95, 0.25)}
 _FIELD_OF_VIEW = 130.0
 _SLAB = 32.0
+# A knee's further findings, each with its lesion's centre and radius. The menisci differ only in their side, and lie
+# outside the sagittal series. Only the axial series reaches the cyst.
+KNEE_FINDINGS = {"Medial meniscus": ((-27, 0, -4), 6), "Lateral meniscus": ((27, 0, -4), 6), "Cyst": ((-26, -33, 0), 8)}
 
 
 class Capsule(NamedTuple):
@@ -55,6 +59,13 @@ def _pockets(random: np.random.Generator, places: Sequence[Sequence[float]]) -> 
     """Harmless fluid, at some of `places`."""
     centres = [np.add(place, random.uniform(-1, 1, 3) * [10, 4, 4]) for place in places if random.random() < 0.5]
     return [Capsule("fluid", centre, centre + random.uniform(-4, 4, 3), random.uniform(2, 4.5)) for centre in centres]
+
+
+def _further(random: np.random.Generator, names: Sequence[str]) -> list[Capsule]:
+    places = [
+        (np.add(centre, random.uniform(-2, 2, 3)), radius) for centre, radius in map(KNEE_FINDINGS.__getitem__, names)
+    ]
+    return [Capsule("fluid", centre, centre, radius * random.uniform(0.85, 1.15)) for centre, radius in places]
 
 
 def _knee(random: np.random.Generator, label: int) -> tuple[list[Capsule], Capsule | None]:
@@ -124,11 +135,18 @@ def _paint(parts: Sequence[Capsule], points: np.ndarray, random: np.random.Gener
 
 
 def _write_study(
-    root: Path, name: str, joint: str, label: int, seed: list[int], size: int, planes: Sequence[str]
+    root: Path,
+    name: str,
+    joint: str,
+    label: int,
+    seed: list[int],
+    size: int,
+    planes: Sequence[str],
+    further: Sequence[str],
 ) -> None:
     random = np.random.default_rng(seed)
     parts, lesion = (_knee if joint == "knee" else _shoulder)(random, label)
-    parts += [lesion] if lesion else []
+    parts += ([lesion] if lesion else []) + _further(random, further)
     side = random.choice([-1, 1])  # left or right
     frame = np.eye(4)
     turn = side * random.uniform(*((20, 45) if joint == "shoulder" else (-10, 10)))
@@ -136,6 +154,8 @@ def _write_study(
     pose = np.eye(4)
     tilt = Rotation.from_rotvec(DISPLAY[MAIN_PLANE[joint]][0] * random.uniform(-12, 12), degrees=True).as_matrix()
     shift = random.uniform(-1, 1, 3) * np.where(DISPLAY[MAIN_PLANE[joint]][0], 3, 12)
+    if joint == "knee":  # up or down, so that the middle of the picture misses the ligament
+        shift[1:] = shift[1] / 3, random.choice([-1, 1]) * random.uniform(20, 28)
     pose[:3] = np.column_stack([tilt @ np.diag([side, 1, 1]) * random.uniform(0.85, 1.12), shift])
     pose = frame @ pose
 
@@ -150,7 +170,8 @@ def _write_study(
     localiser = {"SeriesNumber": 1, "SeriesDescription": "Localiser", "ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]}
     write_series(root / name / "1", _paint(parts, points, random)[1], affine, **study, **localiser)
     for plane in planes:
-        affine, points = _scan(pose, frame, plane, size, int(random.integers(6, 10)))
+        level = frame @ from_matvec(np.eye(3), [0, 0, shift[2] * (plane == "axial")])  # through the joint line
+        affine, points = _scan(pose, level, plane, size, int(random.integers(6, 10)))
         fluid, t1 = _paint(parts, points, random)
         series = {3 + PLANES.index(plane): (fluid, "T2", 3500, 70)}
         if plane == MAIN_PLANE[joint]:
@@ -173,6 +194,7 @@ def write_phantoms(
     seed: int = 0,
     shares: Sequence[float] = (0.55, 0.15, 0.3),
     planes: Sequence[str] | None = None,
+    findings: bool = False,
 ) -> Path:
     """Write `exams/`, `masks/` and `labels.csv` into `folder`.
 
@@ -181,17 +203,24 @@ def write_phantoms(
         counts: the exams of each class.
         shares: of train, val and test.
         planes: those with a fluid-sensitive series. By default, the one that the joint's bundle reads.
+        findings: also give knees all three planes and `KNEE_FINDINGS`, each with a column.
     """
     (folder / "masks").mkdir(parents=True, exist_ok=True)
     labels = np.random.default_rng(seed).permutation(np.repeat(range(len(counts)), counts)).tolist()
-    splits = stratified_split(
-        labels, range(len(labels)), dict(zip(("train", "val", "test"), shares, strict=True)), seed
-    )
+    planes, names = planes or (PLANES if findings else [MAIN_PLANE[joint]]), list(KNEE_FINDINGS) * findings
+    further = (np.random.default_rng([seed, 1]).random((len(labels), len(names))) < 0.4).astype(int).tolist()
+    classes = [list(enumerate([label, *own])) for label, own in zip(labels, further, strict=True)]
+    splits = stratified_split(classes, range(len(labels)), dict(zip(SPLITS, shares, strict=True)), seed)
     rows = []
     for index, (label, split) in enumerate(zip(labels, splits, strict=True)):
-        name = f"{index:04d}"
-        _write_study(folder / "exams", name, joint, label, [seed, index], size, planes or [MAIN_PLANE[joint]])
-        row = {"image": f"exams/{name}", "label": CLASSES[joint][label], "patient_id": f"{joint}-{seed}-{name}"}
+        name, has = f"{index:04d}", dict(zip(names, further[index], strict=True))
+        _write_study(folder / "exams", name, joint, label, [seed, index], size, planes, [n for n in has if has[n]])
+        row: dict[str, object] = {
+            "image": f"exams/{name}",
+            "label": CLASSES[joint][label],
+            "patient_id": f"{joint}-{seed}-{name}",
+        }
+        row |= {"ACL": row["label"], **has} if findings else {}
         rows.append(row | {"split": split, "mask": f"masks/{name}.nii.gz", "synthetic": "yes"})
     write_csv(folder / "labels.csv", list(rows[0]), rows)
     return folder

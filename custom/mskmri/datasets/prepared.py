@@ -16,6 +16,7 @@ from monai.data import Dataset
 from mskmri import distributed
 from mskmri.datasets.records import Record
 from mskmri.errors import Cause, Objection, UserError, user_error_behind
+from mskmri.files import digest
 from mskmri.io.geometry import SIDES, axis_along, spacings
 from mskmri.io.volume import BothSides, ExamInfo, Identity
 from mskmri.transforms.slices import fingerprint
@@ -41,10 +42,34 @@ class Facts:
     slice_spacing: float | None = None
     pixel_spacing: float | None = None
     field_of_view: float | None = None
+    parts: list[Facts] = field(default_factory=list)  # of a whole study: one for each series
 
     def __post_init__(self) -> None:
         self.identity = Identity(*self.identity)  # JSON has made lists of them
         self.objections = [Objection(Cause(cause), text) for cause, text in self.objections]
+        self.parts = [Facts(**part) if isinstance(part, dict) else part for part in self.parts]
+
+    @property
+    def each_series(self) -> list[Facts]:
+        return self.parts or [self]
+
+    @property
+    def fingerprints(self) -> list[str]:
+        return [series.fingerprint for series in self.each_series]
+
+    @classmethod
+    def of_study(cls, parts: list[Facts], left_out: list[str]) -> Facts:
+        return replace(
+            parts[0],
+            lengths=[part.slices for part in parts],
+            peak=max(part.peak for part in parts),
+            fingerprint=digest(sorted(part.fingerprint for part in parts)),
+            series=" | ".join(part.series for part in parts),
+            contrasts=list(dict.fromkeys(contrast for part in parts for contrast in part.contrasts)),
+            notes=left_out + [f"series {part.series}: {note}" for part in parts for note in part.notes],
+            objections=list(dict.fromkeys(objection for part in parts for objection in part.objections)),
+            parts=parts,
+        )
 
     @property
     def slices(self) -> int:
@@ -80,6 +105,19 @@ class PreparedExam:
     affine: np.ndarray  # of `image`
     info: ExamInfo
     facts: Facts
+    parts: list[PreparedExam] = field(default_factory=list)  # of a whole study: one for each series
+
+    @classmethod
+    def of_study(cls, parts: list[PreparedExam], left_out: list[str]) -> PreparedExam:
+        first, facts = parts[0], Facts.of_study([part.facts for part in parts], left_out)
+        info = replace(first.info, others=[part.info for part in parts[1:]], left_out=left_out)
+        return cls(first.record, torch.cat([part.image for part in parts], dim=1), first.affine, info, facts, parts)
+
+    def without(self, reasons: Mapping[int, str]) -> PreparedExam:
+        """A whole study less the series with these numbers."""
+        left_out = [f"series {self.parts[i].facts.series} was left out: {reason}" for i, reason in reasons.items()]
+        kept = [part for i, part in enumerate(self.parts) if i not in reasons]
+        return self.of_study(kept, [*(self.info.left_out or ()), *left_out]) if reasons else self
 
     @property
     def shown(self) -> np.ndarray:
@@ -92,7 +130,7 @@ class PreparedExam:
     def inputs(self) -> tuple[torch.Tensor, ...]:
         """The network's arguments."""
         lengths = self.facts.lengths
-        return (self.image[None], torch.tensor([lengths])) if len(lengths) > 1 else (self.image[None],)
+        return (self.image[None], torch.tensor([lengths])) if len(lengths) > 1 or self.parts else (self.image[None],)
 
 
 @dataclass
@@ -113,14 +151,25 @@ class Refusal:
 
 
 def prepare(preprocessing: Callable, record: Record) -> PreparedExam | Refusal:
+    if record.fault:
+        return Refusal.of(record, UserError(f"{record.fault}."))
     try:
         item = preprocessing(record.as_item())
     except Exception as error:
         if (cause := user_error_behind(error)) is None:
             raise
         return Refusal.of(record, cause)
+    if not isinstance(item, list):
+        return _prepared(record, item)
+    parts = [_prepared(record, own) for own in item]
+    return PreparedExam.of_study(parts, [_FOLDERS.sub("", reason) for reason in parts[0].info.left_out or ()])
+
+
+def _prepared(record: Record, item: Mapping[str, Any]) -> PreparedExam:
     image = item["image"]
     info = image.meta.get("exam") or ExamInfo(has_geometry=False)
+    if info.grid and info.has_geometry and not info.display:
+        raise UserError("preprocessing has no mskmri.OrientSlicesd, which puts the slices on the first axis. Add it.")
     if info.display and axis_along(image.affine.numpy(), info.display.affine[:3, 0]) != 0:
         raise UserError(
             "preprocessing moves the slices off the first axis after OrientSlicesd. Put that step before it."
@@ -132,7 +181,7 @@ def prepare(preprocessing: Callable, record: Record) -> PreparedExam | Refusal:
 def prepare_each_side(preprocessing: Callable, record: Record) -> list[PreparedExam | Refusal]:
     """Two exams for a study of both sides, unless it has a label, which cannot be of both."""
     exam = prepare(preprocessing, record)
-    if isinstance(exam, Refusal) and exam.has_both_sides and record.label is None:
+    if isinstance(exam, Refusal) and exam.has_both_sides and not record.is_labelled:
         return [prepare(preprocessing, replace(record, exam=f"{record.exam} ({side})", side=side)) for side in SIDES]
     return [exam]
 
@@ -159,5 +208,5 @@ class ExamDataset(Dataset):
             return []
         record = self.data[index]
         if not isinstance(record, Record):
-            record = Record(str(record["image"]), Path(record["image"]), record.get("label"))
+            record = Record(str(record["image"]), Path(record["image"]), [record.get("label")])
         return prepare_each_side(self.transform, record)

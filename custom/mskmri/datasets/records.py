@@ -1,19 +1,21 @@
-"""A record is one exam with what the dataset says about it. Labels become class numbers here."""
+"""A record is one exam with what the dataset says about it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mskmri.errors import UserError
+from mskmri.datasets.findings import Label, Labels, class_of
+from mskmri.errors import UserError, bullets
 from mskmri.io import vocabulary
 from mskmri.io.discovery import Found
 from mskmri.spelling import canonical
 
 SPLITS = ("train", "val", "test")
+LEFT_OUT = "left out"  # in split.csv
 _SPLIT_SPELLINGS = {
     "train": "train, training, tr, trn, derivation, entrainement, apprentissage, entrenamiento, addestramento, treino",
     "val": "val, valid, validate, validation, dev, tune, tuning, validierung, validacion, validazione, validacao",
@@ -25,20 +27,39 @@ _SPLIT_SPELLINGS = {
 class Record:
     exam: str  # the name in every output: its path, relative to the table or folder
     image: Path
-    label: int | None = None
+    labels: list[Label] = field(default_factory=list)  # one for each finding, or none at all
     patient: str | None = None
     split: str | None = None
     series: str | None = None
     side: str | None = None  # "left" or "right"
     study_uid: str | None = None
     files: list[Path] | None = None  # set where `image` holds several studies
-    columns: dict[str, str] = field(default_factory=dict)  # the table's whole row
+    columns: dict[str, str] = field(default_factory=dict)  # the table's whole row, by `column_key`
+    own: dict[str, str] = field(default_factory=dict)  # its cells that we do not write ourselves, by their headers
+    fault: str | None = None  # why it has no exam to read
     row: int | None = None
     patient_is_blank: bool = False  # in a table that names other rows' patients
 
     @classmethod
     def of(cls, found: Found) -> Record:
         return cls(found.name, found.path, study_uid=found.study.partition("/")[0] or None, files=found.files)
+
+    def label_of(self, finding: int) -> int | None:
+        """The class of the finding with this number, if it is known."""
+        return class_of(self.labels[finding]) if self.labels else None
+
+    @property
+    def label(self) -> int | None:
+        return self.label_of(0)
+
+    @property
+    def is_labelled(self) -> bool:
+        return any(label is not None for label in self.labels)
+
+    @property
+    def classes(self) -> list[tuple[int, int]]:
+        """(finding, class) for each that is known."""
+        return [(i, own) for i in range(len(self.labels)) if (own := self.label_of(i)) is not None]
 
     @property
     def where(self) -> str:
@@ -54,16 +75,42 @@ class Record:
         """A readable start for the name of a file about this exam."""
         return re.sub(r"[^A-Za-z0-9]+", "_", self.exam).strip("_")[-60:] or "exam"
 
-    def as_row(self, classes: Sequence[str]) -> dict[str, Any]:
+    def as_row(self, findings: Sequence[Labels] = ()) -> dict[str, Any]:
         """A row of a datalist that leads to this exam from any folder."""
-        label = None if self.label is None else classes[self.label]
-        row = {"image": str(self.image.absolute()), "label": label, "patient_id": self.patient, "series": self.series}
+        row: dict[str, Any] = {"image": str(self.image.absolute()), "patient_id": self.patient, "series": self.series}
+        for finding, label in zip(findings, self.labels, strict=False):
+            row[str(finding.column) if len(findings) > 1 else "label"] = finding.written(label)
         optional = {"side": self.side, "study_uid": self.study_uid if self.files else None}
         return row | {key: value for key, value in optional.items() if value}
 
     def as_item(self) -> dict[str, Any]:
         """The input of the bundle's preprocessing."""
         return {"image": self.image, "series": self.series, "side": self.side, "files": self.files}
+
+
+@dataclass
+class Listing:
+    """A dataset as its table or layout describes it, before any exam is read."""
+
+    source: Path | None = None
+    layout: str = "table"
+    records: list[Record] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    unlabelled: list[Record] = field(default_factory=list)  # rows in which every finding is unknown
+    unlisted: list[str] = field(default_factory=list)  # studies that no row's accession number or UID names
+    validation_share: float | None = None  # where a paper fixes it
+    split: str = "all"  # the one that `records` has been narrowed to
+
+    def checked(self) -> Listing:
+        if self.source is None:
+            raise UserError("no dataset was given. Add --dataset_dir with the folder of your exams.")
+        raise_problems(self.source, self.problems)
+        return self
+
+
+def raise_problems(source: Path | str, problems: Sequence[str]) -> None:
+    if problems:
+        raise UserError(bullets(f"{source} has {len(problems)} problem{'s' * (len(problems) > 1)}:", problems))
 
 
 def split_named(value: str) -> str | None:
@@ -78,27 +125,3 @@ def parse_split(value: str) -> str:
     if (split := split_named(value)) is None:
         raise UserError(f"the split {value!r} is not one of {', '.join(SPLITS)}")
     return split
-
-
-class Labels:
-    """Turns a label into a class number: through `label_map`, as a class name, or as a class number, in that order."""
-
-    def __init__(self, classes: Sequence[str], label_map: Mapping[Any, Any] | None = None) -> None:
-        self.classes = list(classes)
-        self._numbers = {str(i): i for i in range(len(classes))} | {canonical(c): i for i, c in enumerate(classes)}
-        if all(canonical(name).isdigit() for name in classes):  # classes named 1, 2, 3 have no class 0
-            self._numbers = {canonical(name): i for i, name in enumerate(classes)}
-        if unknown := [str(target) for target in (label_map or {}).values() if canonical(target) not in self._numbers]:
-            raise UserError(f"--label_map leads to {', '.join(unknown)}, but the classes are {', '.join(classes)}.")
-        self._numbers |= {canonical(key): self._numbers[canonical(target)] for key, target in (label_map or {}).items()}
-
-    def get(self, value: object) -> int | None:
-        return self._numbers.get(canonical(value))
-
-    def __call__(self, value: object) -> int:
-        if (number := self.get(value)) is not None:
-            return number
-        if not str(value).strip():
-            raise UserError("the label is empty; fill it in or remove the row")
-        known = ", ".join(f"{i} or {name}" for i, name in enumerate(self.classes))
-        raise UserError(f"the label {str(value)!r} is none of: {known}; correct it, or give --classes or --label_map")

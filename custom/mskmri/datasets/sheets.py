@@ -15,7 +15,7 @@ from mskmri.errors import UserError
 from mskmri.files import read_json
 from mskmri.io.volume import MAX_UNPACKED_BYTES
 
-COLUMNS = ("image", "label", "patient_id", "split", "series", "side", "study_uid")
+COLUMNS = ("image", "label", "patient_id", "split", "series", "side", "study_uid", "accession")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json")
 _DELIMITERS = ",;\t|"
 _SPREADSHEET_DIGITS = 15
@@ -83,14 +83,15 @@ def _columns_of(candidates: Sequence[list[list[str]]]) -> str:
     return ", ".join(fullest)
 
 
-def read_rows(path: Path, required: Sequence[Sequence[str]], named: Iterable[str] = ()) -> Rows:
-    """The rows under the first line that has, for each entry of `required`, one of its column names.
+def read_rows(path: Path, required: Sequence[Sequence[str]], named: Iterable[str] = ()) -> tuple[list[str], Rows]:
+    """The first line that has, for each entry of `required`, one of its column names, and the rows under it.
 
     It must also have the columns that the user has `named`.
     """
     try:
         if path.suffix.lower() == ".json":
-            return _datalist_rows(path)
+            rows = _datalist_rows(path)
+            return list(dict.fromkeys(key for _, cells in rows for key in cells)), rows
         candidates = list(grids(path))
     except UserError:
         raise
@@ -107,7 +108,8 @@ def read_rows(path: Path, required: Sequence[Sequence[str]], named: Iterable[str
     if not found:
         raise UserError(
             f"{path} has no header with the columns {' and '.join(names[0] for names in required)}. Its columns are: "
-            f"{_columns_of(candidates)}. Add a header, or name your columns: --columns image=File,label=Diagnosis."
+            f"{_columns_of(candidates)}. Add a header, or name your columns: --columns image=File,label=Diagnosis, "
+            "or --columns 'accession=Acc No' --findings ACL,Effusion."
         )
     if len(found) > 1 and path.suffix.lower() == ".xlsx":
         raise UserError(f"{path} has {len(found)} sheets with these columns. Keep one, or save it as CSV.")
@@ -119,14 +121,14 @@ def read_rows(path: Path, required: Sequence[Sequence[str]], named: Iterable[str
         raise UserError(f"{path} has the column {min(repeated)} twice. Remove or rename one.")
     if absent := [name for name in named if column_key(name) not in header]:
         columns = ", ".join(filter(None, grid[line]))
-        raise UserError(f"{path} has no column {', '.join(absent)}, which --columns names. Its columns are: {columns}.")
+        raise UserError(f"{path} has no column {', '.join(absent)}, which you named. Its columns are: {columns}.")
     for number, row in enumerate(grid if path.suffix.lower() != ".xlsx" else (), 1):
         swallowed = (rest for cell in row for rest in cell.splitlines()[1:])
         if any(rest.count(mark) == len(header) - 1 > 0 for rest in swallowed for mark in _DELIMITERS):
             raise UserError(
                 f"{path}, row {number}: a quotation mark is not closed, and takes in later rows. Remove it."
             )
-    return [
+    return grid[line], [
         (number, dict(zip(header, row + [""] * len(header), strict=False)) | {SURPLUS: "".join(row[len(header) :])})
         for number, row in enumerate(grid[line + 1 :], line + 2)
         if any(row) and row != grid[line]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,41 +12,40 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 Part = TypeVar("Part")
+Class = tuple[int, int]  # a finding's number, and that of one of its classes
 
 
-def linked_groups(*keys: Sequence[str]) -> list[int]:
-    """Number the exams so that any two that share a value in one of `keys` (patient, pixels) get the same number."""
-    count = len(keys[0])
-    firsts: list[int] = []
-    for values in keys:
-        seen: dict[str, int] = {}
-        firsts += [seen.setdefault(value, i) for i, value in enumerate(values)]
-    links = coo_array((np.ones(len(firsts)), (list(range(count)) * len(keys), firsts)), shape=(count, count))
+def linked_groups(keys: Sequence[Iterable[str]]) -> list[int]:
+    """Number the exams so that any two that share one of their `keys` (patient, pixels) get the same number."""
+    firsts: dict[str, int] = {}
+    pairs = np.array([(i, firsts.setdefault(key, i)) for i, own in enumerate(keys) for key in own])
+    links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(len(keys), len(keys)))
     return connected_components(links, directed=False)[1].tolist()
 
 
 def stratified_split(
-    labels: Sequence[int],
+    labels: Sequence[Sequence[Class]],
     groups: Sequence[int],
     shares: Mapping[Part, float],
     seed: int,
-    present: Collection[tuple[Part, int]] = (),
+    present: Collection[tuple[Part, Class]] = (),
 ) -> list[Part]:
     """Each exam's part. Parts get their `shares` of each class, and every class if it has enough groups.
 
+    `labels` has each exam's known classes. A group goes where the rarest of its classes is most wanted.
     `present` names the (part, class) pairs that are already served by exams outside these.
     scikit-learn's grouped splitter makes equal folds only, and may leave a rare class out of one.
     """
-    totals = Counter(labels)
-    members: dict[int, Counter[int]] = defaultdict(Counter)
-    for label, group in zip(labels, groups, strict=True):
-        members[group][label] += 1
+    members: dict[int, Counter[Class]] = defaultdict(Counter)
+    for own, group in zip(labels, groups, strict=True):
+        members[group].update(own or [(-1, 0)])
+    totals = Counter(label for counts in members.values() for label in counts.elements())
     rarest = {group: min(counts, key=lambda label: (totals[label], label)) for group, counts in members.items()}
     order = list(members)
     random.Random(seed).shuffle(order)
     order.sort(key=lambda group: (totals[rarest[group]], rarest[group]))
 
-    filled: dict[Part, Counter[int]] = {part: Counter() for part in shares if shares[part] > 0}
+    filled: dict[Part, Counter[Class]] = {part: Counter() for part in shares if shares[part] > 0}
     chosen: dict[int, Part] = {}
     for group in order:
         label, size = rarest[group], members[group][rarest[group]]

@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from mskmri.datasets.records import Labels, Record, parse_split, split_named
+from mskmri.datasets.findings import Labels
+from mskmri.datasets.join import join, narrow
+from mskmri.datasets.records import Listing, Record, parse_split, split_named
 from mskmri.datasets.sheets import COLUMNS, SURPLUS, Rows, column_key, read_rows
-from mskmri.errors import UserError, bullets
+from mskmri.errors import UserError
 from mskmri.io import vocabulary
-from mskmri.io.discovery import Found, find_exams
+from mskmri.io.dicom.index import open_index
 from mskmri.io.formats import READERS
+from mskmri.outputs import cache_folder
 from mskmri.spelling import canonical
 
+RSNA_STUDIES = "train_series"  # it has a folder for each study UID
 _NO_COLUMN = "none"  # in --columns
+_OTHER_NAMES = {
+    "study_uid": ("studyinstanceuid", "studyuid"),
+    "accession": ("accessionnumber", "accessionno", "accessionnr", "accno", "accnr", "accnum", "acc"),
+}
 _PATIENT_COLUMN = re.compile(
     r"pid|.*mrn|(hospital|nhs|medicalrecord|chart)(id|no|nr|num|number)|"
     r"(anon|anonymi[sz]ed|pseudo|research|(id|no|nr|numero|code)(du|de|del|do)?)?"
@@ -41,7 +49,7 @@ class _Locator:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._index, self._studies = cache(self._read_folder), cache(self._find_studies)
+        self._index = cache(self._read_folder)
 
     @staticmethod
     def _read_folder(folder: Path) -> dict[str, list[Path]]:
@@ -52,15 +60,6 @@ class _Locator:
                 index[canonical(entry.name[: -len(suffix)])].append(entry)
             index[canonical(entry.name)].append(entry)
         return index
-
-    @staticmethod
-    def _find_studies(folder: Path) -> dict[str, Found]:
-        return {exam.study.partition("/")[0]: exam for exam in find_exams(folder) if exam.study}
-
-    def files(self, folder: Path, study_uid: str) -> list[Path] | None:
-        """One study's files, in a folder that holds several."""
-        exam = self._studies(folder).get(study_uid)
-        return exam.files if exam and exam.path == folder else None
 
     def path(self, cell: str) -> Path:
         return self.root / Path(cell.replace("\\", "/")).expanduser()
@@ -96,18 +95,25 @@ def _split_column(path: Path, rows: Rows, taken: set[str]) -> str | None:
     return next(iter(found.values()), None)
 
 
-def _keys(path: Path, rows: Rows, columns: Mapping[str, str], *, strict: bool) -> dict[str, str]:
+def _keys(path: Path, rows: Rows, columns: Mapping[str, str], labels: Sequence[str], *, strict: bool) -> dict[str, str]:
     """The table's own key for each of `COLUMNS` that it has."""
     present = list(dict.fromkeys(key for _, cells in rows for key in cells))
     keys = {column: column_key(columns.get(column, column)) for column in COLUMNS}
     keys = {column: key for column, key in keys.items() if key in present}
-    others = [key for key in present if key not in keys.values()]
+    for column, names in _OTHER_NAMES.items():
+        if column not in keys | dict(columns) and (found := [name for name in names if name in present]):
+            keys[column] = found[0]
+    others = [key for key in present if key not in (*keys.values(), *labels)]
     patients = sorted(
         (key for key in others if _PATIENT_COLUMN.fullmatch(vocabulary.plain(key))), key=lambda key: "id" not in key
     )
     if patients and "patient_id" not in keys | dict(columns):  # or a patient could lie in two splits
         keys["patient_id"] = min(patients, key=lambda key: "id" not in key)
-    if strict and "split" not in keys | dict(columns) and (split := _split_column(path, rows, set(keys.values()))):
+    if (
+        strict
+        and "split" not in keys | dict(columns)
+        and (split := _split_column(path, rows, {*keys.values(), *labels}))
+    ):
         keys["split"] = split
     return keys
 
@@ -129,76 +135,118 @@ def _side(cell: str) -> str | None:
     return named[0] if len(named) == 1 else None
 
 
-def read_table(
-    path: Path, labels: Labels, columns: Mapping[str, str] | None, *, strict: bool
-) -> tuple[list[Record], list[str], list[str]]:
-    """A table's records, its problems and its missing exams, by row. Without `strict`, labels are optional."""
-    columns = dict(columns or {})
+def _label_names(findings: Sequence[Labels], columns: Mapping[str, str]) -> list[list[str]]:
+    """For each finding, the names that its column may have."""
+    if len(findings) > 1:
+        return [[str(finding.column)] for finding in findings]
+    return [[columns["label"]] if "label" in columns else [*filter(None, [findings[0].column]), "label"]]
+
+
+def _read(
+    path: Path, findings: Sequence[Labels], columns: Mapping[str, str], *, strict: bool
+) -> tuple[list[str], Rows, list[str]]:
+    """The header, the rows, and the key of each finding's column."""
     if unknown := sorted(set(columns) - set(COLUMNS)):
         raise UserError(f"--columns names {', '.join(unknown)}; the choices are {', '.join(COLUMNS)}.")
-    required = [[columns.get(column, column)] for column in ("image", "label")[: 1 + strict]]
+    places = [columns.get(column, column) for column in ("image", *_OTHER_NAMES)]
+    places += [name for names in _OTHER_NAMES.values() for name in names]
+    labels = _label_names(findings, columns)
     named = [name for key, name in columns.items() if name.lower() != _NO_COLUMN and (strict or key != "label")]
-    if not (rows := read_rows(path, required, named)):
+    header, rows = read_rows(path, [places, *[[name for own in labels for name in own]] * strict], named)
+    if not rows:
         raise UserError(f"{path} lists no exams.")
-    keys, locate = _keys(path, rows, columns, strict=strict), _Locator(path.parent)
+    present = set(map(column_key, header))
+    return header, rows, [min(map(column_key, own), key=lambda key: key not in present) for own in labels]
+
+
+def read_table(
+    path: Path,
+    findings: Sequence[Labels],
+    columns: Mapping[str, str] | None,
+    *,
+    strict: bool,
+    root: Path | None = None,
+    cache_dir: str | None = None,
+) -> Listing:
+    """A table's records, with its problems by row. Without `strict`, labels are optional.
+
+    Args:
+        root: where rows without a path find their studies. By default, the table's folder.
+    """
+    columns, listing = dict(columns or {}), Listing(path)
+    header, rows, label_keys = _read(path, findings, columns, strict=strict)
+    keys, locate = _keys(path, rows, columns, label_keys, strict=strict), _Locator(path.parent)
     is_datalist = path.suffix.lower() == ".json"
     has_patients = "patient_id" in keys and not is_datalist and any(cells[keys["patient_id"]] for _, cells in rows)
-
-    def parse_its_split(cell: str) -> str:
-        try:
-            return parse_split(cell)
-        except UserError as error:
-            advice = f"; if the column {keys['split']} is no split, give --columns split={_NO_COLUMN}"
-            raise UserError(f"{error}{advice if keys['split'] != 'split' else ''}") from None
-
-    records, problems, missing = [], [], []
+    ours = {"", *label_keys, *(keys.get(column) for column in ("image", "series", "side", *_OTHER_NAMES))}
+    pathless, shared = list[tuple](), list[tuple]()
     for number, cells in rows:
         value = defaultdict(str, {column: cells.get(key, "") for column, key in keys.items()})
-        if strict and is_datalist and not value["label"] and value["split"].startswith("test"):
+        labels = [cells.get(key, "") for key in label_keys]
+        if strict and is_datalist and not any(labels) and value["split"].startswith("test"):
             continue  # a datalist's test section is unlabelled by convention
-        record = Record(
-            value["image"].replace("\\", "/"), locate.path(value["image"] or "?"), row=number, columns=cells
-        )
+        name = value["image"].replace("\\", "/") or value["accession"] or value["study_uid"]
+        record = Record(name, locate.path(name or "?"), row=number, columns=cells)
+        record.own = {own: cells.get(column_key(own), "") for own in header if column_key(own) not in ours}
         record.series, record.side = value["series"] or None, _side(value["side"])
         record.patient_is_blank = has_patients and not value["patient_id"]
-        faults = []
-        if cells.pop(SURPLUS, ""):
-            faults.append("it has more cells than the header; put quotes around a value with a comma")
-        steps: list[tuple[str, Callable, str]] = [
-            ("label", labels, value["label"]),
-            ("patient", _patient, value["patient_id"]),
-        ]
-        if value["image"]:
-            steps.insert(0, ("image", locate, value["image"]))
+        faults = _fill(record, value, keys, locate, zip(findings, labels, strict=True), strict=strict)
+        listing.problems += [f"{record.where}: {fault}" for fault in faults]
+        if strict and not record.is_labelled and not faults:
+            listing.unlabelled.append(record)
         else:
-            faults.append("the image cell is empty; fill it in or remove the row")
-        if "split" in keys:
-            steps.append(("split", parse_its_split, value["split"]))
-        for attribute, parse, cell in steps:
-            try:
-                setattr(record, attribute, parse(cell))
-            except Missing as error:
-                missing += [f"{record.where}: {error}"] if strict else []
-            except UserError as error:
-                faults += [str(error)] if strict else []
-        if value["study_uid"] and value["image"] and record.image.is_dir():
-            record.study_uid = value["study_uid"]
-        problems += [f"{record.where}: {fault}" for fault in faults]
-        records.append(record)
-    _find_in_shared_folders(records, locate)
-    return records, problems, missing
+            listing.records.append(record)
+        if value["study_uid"] or value["accession"]:
+            (shared if value["image"] else pathless).append((record, value["study_uid"], value["accession"]))
+    _find_studies(listing, pathless, shared, root or path.parent, cache_dir)
+    return listing
 
 
-def _find_in_shared_folders(records: Sequence[Record], locate: _Locator) -> None:
-    """Rows that name one folder and different studies each get their own study's files."""
-    for record in records:
-        if record.study_uid:
-            with suppress(UserError):  # reading it will say that the folder holds no exam
-                record.files = locate.files(record.image, record.study_uid)
-        if record.files:
-            record.exam += f" ({record.study_uid})"
+def _fill(
+    record: Record,
+    value: Mapping[str, str],
+    keys: Mapping[str, str],
+    locate: _Locator,
+    labels: Iterable,
+    *,
+    strict: bool,
+) -> list[str]:
+    """Give `record` its exam, labels, patient and split. Returns what is wrong with its row."""
+    faults = []
+
+    def attempt(parse: Callable, cell: str, advice: str = "") -> Any:
+        try:
+            return parse(cell)
+        except Missing as error:
+            record.fault = str(error)
+        except UserError as error:
+            faults.extend([f"{error}{advice}"] if strict else [])
+
+    if record.columns.pop(SURPLUS, ""):
+        faults.append("it has more cells than the header; put quotes around a value with a comma")
+    if value["image"]:
+        record.image = attempt(locate, value["image"]) or record.image
+    elif not record.exam:
+        faults.append(f"the {'image' if 'image' in keys else 'accession'} cell is empty; fill it in or remove the row")
+    record.labels = [attempt(finding, cell) for finding, cell in labels]
+    record.patient = attempt(_patient, value["patient_id"])
+    if "split" in keys:
+        advice = f"; if the column {keys['split']} is no split, give --columns split={_NO_COLUMN}"
+        record.split = attempt(parse_split, value["split"], advice * (keys["split"] != "split"))
+    return faults
 
 
-def raise_problems(source: Path | str, problems: Sequence[str]) -> None:
-    if problems:
-        raise UserError(bullets(f"{source} has {len(problems)} problem{'s' * (len(problems) > 1)}:", problems))
+def _find_studies(
+    listing: Listing, pathless: list[tuple], shared: list[tuple], root: Path, cache_dir: str | None
+) -> None:
+    """Each row is a record with its study UID and accession number."""
+    if pathless and all(uid and (root / RSNA_STUDIES / uid).is_dir() for _, uid, _ in pathless):
+        for record, uid, _ in pathless:
+            record.image = root / RSNA_STUDIES / uid
+        pathless = []
+    rows_of = Counter(record.image for record, _, _ in shared)
+    shared = [row for row in shared if row[0].image.is_dir() and (row[1] or rows_of[row[0].image] > 1)]
+    if pathless or shared:
+        with open_index(cache_folder(cache_dir)) as index:
+            narrow(shared, index)
+            listing.unlisted = join(pathless, root, index) if pathless else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from mskmri.inference.runtime import runnable
 from mskmri.inference.selection import Overlap
 from mskmri.io.volume import Identity
 from mskmri.model.building import require_repeatable
+from mskmri.model.description import Finding
 from mskmri.model.guard import Guard, assess
 from mskmri.model.trained import Model
 
@@ -26,27 +27,46 @@ UNREADABLE, OVERLAP = "unreadable", "overlap"  # the causes of a refusal that `-
 
 
 @dataclass
+class Answer:
+    """For one finding."""
+
+    finding: Finding
+    probabilities: np.ndarray
+    label: int | None = None
+    explanations: list[Explanation] = field(default_factory=list)  # one for each series
+    heatmaps: list[str] = field(default_factory=list)  # their files, relative to the output folder
+
+    @property
+    def predicted(self) -> int:
+        return int(self.finding.decision(self.probabilities))
+
+    @property
+    def prediction(self) -> str:
+        return self.finding.classes[self.predicted]
+
+
+@dataclass
 class Prediction:
     record: Record
-    probabilities: np.ndarray | None = None  # None if the exam was refused
-    predicted: int | None = None
+    answers: dict[str, Answer] = field(default_factory=dict)  # by finding. A refused exam has none
     notes: list[str] = field(default_factory=list)  # or the reason for a refusal
     causes: Sequence[str] = ()  # of a refusal
     identity: Identity = field(default_factory=Identity)
     series: str = ""
-    fingerprint: str = ""
+    fingerprints: Sequence[str] = ()
     unfamiliarity: float | None = None
-    explanation: Explanation | None = None
-    heatmap: str = ""  # its file, relative to the output folder
 
     @property
     def message(self) -> str:
         return "; ".join(self.notes)
 
     def refused(self, reason: object, causes: Sequence[str] = (UNREADABLE,)) -> Prediction:
-        self.probabilities = self.predicted = self.explanation = None
-        self.notes, self.causes = [str(reason)], causes
+        self.answers, self.notes, self.causes = {}, [str(reason)], causes
         return self
+
+    def without_maps(self) -> Prediction:
+        """A copy that is small enough to keep."""
+        return replace(self, answers={name: replace(own, explanations=[]) for name, own in self.answers.items()})
 
 
 class Predictor:
@@ -63,6 +83,12 @@ class Predictor:
         is_evaluation = settings.workflow is EVALUATE
         self.guard = model.guard([*settings.accept, Cause.UNPROVEN] if is_evaluation else settings.accept)
         self.overlap = Overlap(model, settings.split) if is_evaluation and not settings.allow_overlap else None
+        probe = torch.tensor([-1.0, 1.0])
+        if not (callable(postprocessing) and np.allclose(self._probabilities(probe), probe.softmax(dim=0), atol=1e-6)):
+            raise UserError(
+                "postprocessing must leave the softmax of pred, which is what the threshold and the calibration are "
+                "for. Give a metric's own as evaluator#postprocessing."
+            )
         self.network = runnable(model, settings.model, settings.device)
         self.explainer = Explainer(model, self.network, settings.explain_method)
 
@@ -72,34 +98,55 @@ class Predictor:
         return self
 
     def __call__(self, exam: PreparedExam | Refusal, *, explain: bool = False) -> Prediction:
+        return self.with_input(exam, explain)[0]
+
+    def with_input(self, exam: PreparedExam | Refusal, explain: bool) -> tuple[Prediction, PreparedExam | Refusal]:
+        """The prediction, and the exam less any series that were left out."""
         self.model.require_trained()
         record = exam.record
         if isinstance(exam, Refusal):
-            return Prediction(record, identity=exam.identity).refused(exam.reason)
-        facts, record.patient = exam.facts, record.patient or exam.facts.patient
-        result = Prediction(record, identity=facts.identity, series=facts.series, fingerprint=facts.fingerprint)
+            return Prediction(record, identity=exam.identity).refused(exam.reason), exam
+        record.patient = record.patient or exam.facts.patient
+        result = Prediction(record, identity=exam.facts.identity, series=exam.facts.series)
+        result.fingerprints = exam.facts.fingerprints
         if self.overlap and (reason := self.overlap(exam)):
-            return result.refused(reason, [OVERLAP])
+            return result.refused(reason, [OVERLAP]), exam
 
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 moves the third decimal
-            if explain and self.explainer.network is self.network:
-                (logits, unfamiliarity), result.explanation = self.explainer(exam)
-            else:
-                logits, unfamiliarity = self._infer(exam)
-        result.unfamiliarity = float(unfamiliarity.max())
+        exam = exam.without(self.guard.unusable(exam.facts))
+        logits, distances, explained = self._run(exam, explain)
+        if unfamiliar := self.guard.unusable(exam.facts, distances):
+            logits, distances, explained = self._run(exam := exam.without(unfamiliar), explain)
+        result.series, result.unfamiliarity = exam.facts.series, max(distances)
         try:
-            result.notes = self.guard.notes(facts, result.unfamiliarity)
+            result.notes = self.guard.notes(exam.facts, distances)
         except NotAccepted as refusal:
-            return result.refused(refusal, refusal.causes)
-        probabilities = np.asarray(self.postprocessing({"pred": logits[0].cpu()})["pred"], dtype=float).round(DECIMALS)
-        if not np.isfinite(probabilities).all():
-            return result.refused("the network's output is not a number. Train the model again.")
-        if probabilities.shape != (len(self.model.classes),) or not np.isclose(probabilities.sum(), 1):
-            raise UserError("postprocessing must leave probabilities. Give a metric's own as evaluator#postprocessing.")
-        result.probabilities, result.predicted = probabilities, int(self.model.decision(probabilities))
-        if explain and result.explanation is None:
-            result.explanation = self.explainer(exam, result.predicted)[1]
-        return result
+            return result.refused(refusal, refusal.causes), exam
+        if not logits.isfinite().all():
+            return result.refused("the network's output is not a number. Train the model again."), exam
+        self._answer(result, exam, logits, explained, explain)
+        return result, exam
+
+    def _run(self, exam: PreparedExam, explain: bool) -> tuple[torch.Tensor, list[float], list[list[Explanation]]]:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 moves the third decimal
+            is_one_pass = explain and self.explainer.network is self.network
+            (logits, distances), explained = self.explainer(exam) if is_one_pass else (self._infer(exam), [])
+        return logits[0].cpu(), distances.tolist(), explained
+
+    def _answer(self, result: Prediction, exam: PreparedExam, logits: torch.Tensor, maps: list, explain: bool) -> None:
+        each = zip(self.model.findings, logits.split(self.model.sizes), strict=True)
+        answers = [Answer(f, self._probabilities(own), exam.record.label_of(i)) for i, (f, own) in enumerate(each)]
+        if explain:
+            maps = maps or self.explainer(exam, [answer.predicted for answer in answers])[1]
+        for i, answer in enumerate(answers):
+            name, answer.explanations = answer.finding.name, maps[i] if explain else []
+            if answer.finding.is_proven or Cause.UNPROVEN in self.guard.accept:
+                result.answers[name] = answer
+            if self.model.is_proven and not answer.finding.is_proven:
+                advice = "" if name in result.answers else ", so it has no answer without --accept unproven"
+                result.notes.append(f"the finding {name} is unproven{advice}")
+
+    def _probabilities(self, logits: torch.Tensor) -> np.ndarray:
+        return np.asarray(self.postprocessing({"pred": logits})["pred"], dtype=float).round(DECIMALS)
 
     @torch.no_grad()
     def _infer(self, exam: PreparedExam) -> tuple[torch.Tensor, torch.Tensor]:

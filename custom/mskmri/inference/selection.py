@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mskmri.config.settings import Kept, keys_kept
 from mskmri.console import log
-from mskmri.datasets.layouts import Listing, find_table, list_dataset
+from mskmri.datasets.layouts import find_table, list_dataset
 from mskmri.datasets.prepared import PreparedExam, prepare
-from mskmri.datasets.records import SPLITS, Record
+from mskmri.datasets.records import SPLITS, Listing, Record
 from mskmri.errors import UserError
 from mskmri.files import file_sha256
 from mskmri.model.trained import Model
@@ -22,9 +21,10 @@ _SAMPLE = 3  # exams whose pixels are compared, to tell the training cohort from
 
 def list_for_evaluation(
     model: Model,
-    dataset_dir: str | os.PathLike | None,
+    dataset_dir: str | Path | None,
     labels: str | Path | None = None,
     split: str = "test",
+    cache_dir: str | None = None,
     **reading: Any,
 ) -> Listing:
     """The exams of one split, or every exam of a cohort that has no splits and is not the training cohort.
@@ -39,10 +39,8 @@ def list_for_evaluation(
     table = find_table(root, labels)
     if stored and _is_training_source(table or root, stored):
         reading = {key: reading.get(key) or stored.get(key) for key in keys_kept(Kept.TABLE)}
-    listing = list_dataset(
-        root, model.classes, labels=labels, plane=model.plane, task=model.settings["task"], **reading
-    )
-    listing.missing = []  # each gets its row, as refused
+    reading |= {"labels": labels, "plane": model.plane, "task": model.settings["task"], "cache_dir": cache_dir}
+    listing = list_dataset(dataset_dir, model.label_columns, **reading)
 
     if all(record.split != "val" for record in listing.records):
         _apply_saved_split(model, listing.records)
@@ -68,9 +66,10 @@ def _apply_saved_split(model: Model, records: list[Record]) -> None:
         return
     rows = [saved[record.exam, record.series or ""] for record in records]
     preprocessing = model.preprocessing()
-    sample = list(zip(records, rows, strict=True))[:: max(1, len(records) // _SAMPLE)]
+    used = [(record, row) for record, row in zip(records, rows, strict=True) if row["fingerprint"]]
+    sample = used[:: max(1, len(used) // _SAMPLE)]
     exams = ((prepare(preprocessing, record), row) for record, row in sample)
-    if any(isinstance(exam, PreparedExam) and exam.facts.fingerprint == row["fingerprint"] for exam, row in exams):
+    if any(isinstance(exam, PreparedExam) and exam.facts.fingerprints[0] in row["fingerprint"] for exam, row in exams):
         for record, row in zip(records, rows, strict=True):
             if record.split is None or (record.split, row["split"]) == ("train", "val"):
                 record.split = row["split"]
@@ -91,7 +90,7 @@ class Overlap:
     def __call__(self, exam: PreparedExam) -> str | None:
         for split, fingerprints in self.exams.items():
             same_patient = bool(exam.record.patient) and canonical(exam.record.patient) in self.patients[split]
-            if (same_exam := exam.facts.fingerprint in fingerprints) or same_patient:
+            if (same_exam := not fingerprints.isdisjoint(exam.facts.fingerprints)) or same_patient:
                 what = "this exam" if same_exam else f"patient {exam.record.patient}"
                 verb = "trained" if split == "train" else "tuned"
                 return f"overlap: the model was {verb} on {what}. Remove the row, or give --allow_overlap true."

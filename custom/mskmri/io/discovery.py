@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from mskmri.console import log, some
 from mskmri.errors import UserError
-from mskmri.io import formats
+from mskmri.io import formats, vocabulary
 from mskmri.io.dicom import files
 from mskmri.io.dicom.files import Instance
 from mskmri.io.dicom.stacks import has_a_study_per_slice
@@ -24,10 +24,13 @@ from mskmri.spelling import natural_key
 _UNREAD_SUFFIXES = (
     ".mha", ".mhd", ".img", ".mgz", ".par", ".npz", ".h5", ".mat", ".tar", ".tar.gz", ".tgz", ".7z", ".rar",
 )  # fmt: skip
-_MASK = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentations?|labels(tr|ts|/final|/original))(?![a-z])")
+MASK = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentations?|labels(tr|ts|/final|/original))(?![a-z])")
 # A patient's disc has previews and a viewer beside its DICOM files.
 _DISC_NAMES = {"dicomdir", "dirfile", "ihe_pdi", "autorun.inf"}
 _PROGRAM_SUFFIXES = (".exe", ".dll", ".jar", ".dylib", ".msi")
+
+
+SortOut = Callable[[Path], Instance | bool]
 
 
 class Found(NamedTuple):
@@ -35,6 +38,7 @@ class Found(NamedTuple):
     path: Path
     study: str = ""  # see `Instance.study`. Empty if it is not loose DICOM files
     files: list[Path] | None = None  # set where `path` holds more than this exam
+    accessions: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -62,7 +66,7 @@ class _Folder:
         own = [self.path / name for name in self.dicoms.get(study, [])]
         return own + [file for child in self.children if study in child.studies for file in child.files_of(study)]
 
-    def sort_files(self) -> None:
+    def sort_files(self, sort_out: SortOut, accessions: dict[str, set[str]]) -> None:
         instances: dict[Path, Instance] = {}
         damaged = []
         for file in (self.path / name for name in self.listed.names):
@@ -70,12 +74,11 @@ class _Folder:
                 self.volumes.append(file)
             elif file.suffix.lower() in formats.IMAGE_SUFFIXES:
                 self.images.append(file)
-            elif files.looks_like_dicom(file):
-                try:
-                    if instance := files.identify(file):
-                        instances[file] = instance
-                except UserError:
-                    damaged.append(file)
+            elif isinstance(found := sort_out(file), Instance):
+                instances[file] = found
+                accessions[found.study].add(found.accession)
+            elif found:
+                damaged.append(file)
             elif file.name.lower().endswith(_UNREAD_SUFFIXES):
                 self.unread.append(file)
         self._group(instances, damaged)
@@ -112,7 +115,7 @@ def _is_viewer(path: Path) -> bool:
     return not names or (is_program and not any("dicomdir" in name or name.endswith(".dcm") for name in names))
 
 
-def _survey(root: Path, plane: str | None) -> _Folder:
+def _survey(root: Path, plane: str | None, sort_out: SortOut, accessions: dict[str, set[str]]) -> _Folder:
     folders: dict[Path, _Folder] = {}
     for listed in walk(root):
         path = listed.path
@@ -120,7 +123,7 @@ def _survey(root: Path, plane: str | None) -> _Folder:
         if path != root and (path.parent not in folders or other_plane):
             continue
         folder = folders[path] = _Folder(listed)
-        folder.sort_files()
+        folder.sort_files(sort_out, accessions)
         if path != root:
             folders[path.parent].children.append(folder)
     for folder in reversed(folders.values()):
@@ -170,23 +173,43 @@ def _exams(folder: _Folder, done: frozenset[str], depth: int) -> Iterator[Found]
 
 
 def _is_mask(exam: Found) -> bool:
-    return bool(formats.reader_for(exam.path) and _MASK.search(exam.name))
+    return bool(formats.reader_for(exam.path) and MASK.search(exam.name))
 
 
-def find_exams(path: Path, plane: str | None = None) -> list[Found]:
+def _as_studies(exams: list[Found], root: Path) -> list[Found]:
+    """A folder of volumes whose names differ only in words for planes and contrasts is one study."""
+    by_folder = defaultdict(list)
+    for exam in exams:
+        by_folder[exam.path.parent if formats.reader_for(exam.path) else None].append(exam)
+    studies = by_folder.pop(None, [])
+    for folder, own in by_folder.items():
+        names = [vocabulary.plain(exam.path.name.partition(".")[0]) for exam in own]
+        rest = {vocabulary.without(name, vocabulary.SERIES_WORDS) for name in names}
+        is_study = folder and len(rest) == 1 and (rest == {""} or len(own) > 1) and rest.isdisjoint(names)
+        studies += [Found(_name_in(root, folder), folder)] if folder and is_study else own
+    return studies
+
+
+def _name_in(root: Path, path: Path) -> str:
+    return root.resolve().name if path == root else path.relative_to(root).as_posix()
+
+
+def find_exams(
+    path: Path, plane: str | None = None, *, whole_study: bool = False, sort_out: SortOut = files.sort_out
+) -> list[Found]:
     """Each exam at or under `path`. Of sibling folders named after planes, only `plane` is searched."""
     if not path.exists():
         raise UserError(f"{path}: no such file or folder. Check --dataset_dir.")
     if not path.is_dir():
         return [Found(path.name, path)]
-    exams = []
-    for exam in _exams(_survey(path, plane), frozenset(), 0):
-        place = path.resolve().name if exam.path == path else exam.path.relative_to(path).as_posix()
-        exams.append(exam._replace(name=place + exam.name))
+    exams, accessions = [], defaultdict[str, set[str]](set)
+    for exam in _exams(_survey(path, plane, sort_out, accessions), frozenset(), 0):
+        own = frozenset(accessions[exam.study] - {""})
+        exams.append(exam._replace(name=_name_in(path, exam.path) + exam.name, accessions=own))
     masks = [exam.name for exam in exams if _is_mask(exam)]
     if 0 < len(masks) < len(exams):
         log.info(f"Note: passed over as masks, by their names: {some(masks)}. List them in a table if they are exams.")
         exams = [exam for exam in exams if not _is_mask(exam)]
     if not exams:
         raise UserError(f"{path} holds no exams (DICOM, zip, NIfTI, NRRD, .npy, .pck or folders of slice images).")
-    return sorted(exams, key=lambda exam: natural_key(exam.name))
+    return sorted(_as_studies(exams, path) if whole_study else exams, key=lambda exam: natural_key(exam.name))

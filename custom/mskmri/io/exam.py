@@ -13,11 +13,11 @@ import torch
 from monai.data import MetaTensor
 
 from mskmri.errors import Cause, Objection, UserError, user_error_behind
-from mskmri.io import formats, geometry
+from mskmri.io import formats, geometry, vocabulary
 from mskmri.io.dicom.files import looks_like_dicom
 from mskmri.io.dicom.pixels import read_stack
 from mskmri.io.dicom.stacks import find_stacks
-from mskmri.io.series.choice import SeriesRules, choose_series, describe, sides_in, tie
+from mskmri.io.series.choice import Series, SeriesRules, choose_series, describe, sides_in, tie
 from mskmri.io.series.completeness import blanked
 from mskmri.io.volume import BothSides, Grid, Identity, Unreadable, Volume
 from mskmri.io.walk import files_in, opened
@@ -54,28 +54,34 @@ def read_exam(
     path, rules = Path(path), rules or SeriesRules()
     if plane is not None:
         geometry.check_plane(plane)
-    with _reading(path) as source:
+    with reading(path) as source:
         files = files or files_in(source)
-        if dicoms := _dicom_files(files):
+        if dicoms := dicom_files(files):
             volume = _read_study(dicoms, plane, rules, None if series is None else str(series), side)
         else:
-            _check(volume := _read_other(files, trust_placeholder))
-        voxels, info = volume.voxels, volume.info
-        if plane and info.has_geometry and info.slice_axis is None:
-            info.slice_axis, info.notes = geometry.slice_axis(volume.affine, voxels.shape, plane, oblique=rules.oblique)
-        info.plane, info.grid, info.is_as_read = plane, Grid(voxels.shape, volume.affine), True
-    return MetaTensor(torch.from_numpy(voxels)[None], affine=torch.from_numpy(volume.affine), meta={"exam": info})
+            check(volume := read_other(_named_volume(files, series, plane), trust_placeholder))
+            volume.info.identity = Identity(side=side or "")
+        return as_image(volume, plane, rules)
+
+
+def as_image(volume: Volume, plane: str | None, rules: SeriesRules) -> MetaTensor:
+    voxels, info = volume.voxels, volume.info
+    if plane and info.has_geometry and info.slice_axis is None:
+        info.slice_axis, info.notes = geometry.slice_axis(volume.affine, voxels.shape, plane, oblique=rules.oblique)
+    info.plane, info.grid, info.is_as_read = plane, Grid(voxels.shape, volume.affine), True
+    meta = {"exam": info, "original_channel_dim": 0}
+    return MetaTensor(torch.from_numpy(voxels)[None], affine=torch.from_numpy(volume.affine), meta=meta)
 
 
 def sides_of_exam(path: Path, files: Sequence[Path] | None = None) -> set[str]:
     """The sides that a study's headers show. No pixel is read."""
-    with _reading(path) as source:
-        dicoms = _dicom_files(files or files_in(source))
+    with reading(path) as source:
+        dicoms = dicom_files(files or files_in(source))
         return sides_in(describe(find_stacks(dicoms), SeriesRules())) if dicoms else set()
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[Path]:
+def reading(path: Path) -> Iterator[Path]:
     """Open `path`, and turn whatever goes wrong into an `Unreadable` that starts with it."""
     try:
         if not path.exists():
@@ -93,7 +99,7 @@ def _reading(path: Path) -> Iterator[Path]:
         raise Unreadable(message) from None
 
 
-def _dicom_files(files: Sequence[Path]) -> list[Path]:
+def dicom_files(files: Sequence[Path]) -> list[Path]:
     others = [
         file for file in files if not formats.reader_for(file) and file.suffix.lower() not in formats.IMAGE_SUFFIXES
     ]
@@ -103,6 +109,17 @@ def _dicom_files(files: Sequence[Path]) -> list[Path]:
 def _read_study(
     files: Sequence[Path], plane: str | None, rules: SeriesRules, name: str | None, side: str | None
 ) -> Volume:
+    with described(files, rules, side) as (study, identity):
+        chosen, *equals = choose_series(study, plane, rules, name, side)
+        volume = read_series(chosen, identity, rules, side)
+        if any(not np.array_equal(read_stack(other.stack).voxels, volume.voxels) for other in equals):
+            raise tie([chosen, *equals])
+    return volume
+
+
+@contextmanager
+def described(files: Sequence[Path], rules: SeriesRules, side: str | None) -> Iterator[tuple[list[Series], Identity]]:
+    """A study's series and its identity, which any refusal inside carries too."""
     stacks = find_stacks(files)
     frame = stacks[0].first
     identity = Identity(frame.text("StudyInstanceUID"), frame.text("AccessionNumber"), side or "")
@@ -110,13 +127,13 @@ def _read_study(
         study = describe(stacks, rules)
         if len(sides := sides_in(study)) == 1:
             identity = identity._replace(side=sides.pop())
-        chosen, *equals = choose_series(study, plane, rules, name, side)
-        volume = read_stack(chosen.stack)
-        if any(not np.array_equal(read_stack(other.stack).voxels, volume.voxels) for other in equals):
-            raise tie([chosen, *equals])
-        _check(volume)
+        yield study, identity
     except UserError as error:
         raise (BothSides if isinstance(error, BothSides) else Unreadable)(str(error), identity) from None
+
+
+def read_series(chosen: Series, identity: Identity, rules: SeriesRules, side: str | None) -> Volume:
+    check(volume := read_stack(chosen.stack))
     info = volume.info
     info.contrast, info.role, info.slice_axis = chosen.contrast, chosen.role, chosen.slice_axis
     info.notes, info.objections = chosen.notes, info.objections + chosen.objections(rules)
@@ -124,11 +141,33 @@ def _read_study(
     return volume
 
 
-def _read_other(files: Sequence[Path], trust_placeholder: bool) -> Volume:
+def _named_volume(files: Sequence[Path], series: str | int | None, plane: str | None) -> Sequence[Path]:
+    """Of a study's several volumes, the one called `series`, or else the only one named after `plane`."""
+    volumes = [file for file in files if formats.reader_for(file)]
+    if series is None:
+        named = [file for file in volumes if plane and plane_named(file) == plane]
+    else:
+        named = [file for file in volumes if str(series).lower() in (file.name.lower(), series_name(file).lower())]
+    return named if len(named) == 1 else files
+
+
+def series_name(file: Path) -> str:
+    return file.name[: -len(next((own for own in formats.READERS if file.name.lower().endswith(own)), "")) or None]
+
+
+def plane_named(path: Path) -> str | None:
+    planes = vocabulary.PLANES | {"axial": "ax, axi*, tra, transv*"}
+    named = vocabulary.meanings(vocabulary.plain(path.name), planes)
+    return named[0] if len(named) == 1 else None
+
+
+def read_other(files: Sequence[Path], trust_placeholder: bool) -> Volume:
     volumes = [(reader, file) for file in files if (reader := formats.reader_for(file))]
     images = [file for file in files if file.suffix.lower() in formats.IMAGE_SUFFIXES]
     if len(volumes) > 1:
-        raise UserError(f"it holds {len(volumes)} volumes ({volumes[0][1].name}, ...). Give the file of one")
+        raise UserError(
+            f"it holds {len(volumes)} volumes ({volumes[0][1].name}, ...). Give the file of one, or --series"
+        )
     if volumes:
         volume = volumes[0][0](volumes[0][1])
         if volume.info.has_geometry and geometry.is_placeholder(volume.affine):
@@ -145,7 +184,7 @@ def _read_other(files: Sequence[Path], trust_placeholder: bool) -> Volume:
     )
 
 
-def _check(volume: Volume) -> None:
+def check(volume: Volume) -> None:
     """Make the voxels 3D and float32, if they are an image at all."""
     voxels = volume.voxels
     while voxels.ndim > 3 and voxels.shape[-1] == 1:

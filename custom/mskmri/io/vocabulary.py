@@ -134,6 +134,16 @@ IMAGE_TYPES = {
 }
 DIAGNOSTIC_THOUGH_DERIVED = "mavric*, semac, o mar, omar, warp"
 UNCORRECTED = "nd, orig"
+# What tells the files of one study's series apart.
+SERIES_WORDS = ", ".join(
+    [
+        *PLANES.values(),
+        *WEIGHTINGS.values(),
+        STIR,
+        FLAIR,
+        "ax, axi*, tra, transv*, w, c, fs, fatsat, tse, fse, pre, post, gd, ce",
+    ]
+)
 
 
 @lru_cache(maxsize=4096)

@@ -53,6 +53,7 @@ class ExamInfo:
     others: list[ExamInfo] = field(default_factory=list)  # of any further planes
     grid: Grid | None = None  # as read
     is_as_read: bool = False
+    left_out: list[str] | None = None  # set for each series of a whole study: which others were not read, and why
     # Set by `OrientSlices`:
     display: Grid | None = None  # as (slice, row, column)
     fingerprint: str = ""

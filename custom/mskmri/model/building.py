@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from monai.bundle import ComponentLocator, ConfigParser
-from monai.transforms import Compose, RandomizableTrait
+from monai.transforms import Compose, RandomizableTrait, Transposed
 
 from mskmri.errors import UserError
 
@@ -76,4 +76,6 @@ def require_repeatable(preprocessing: Any) -> Any:
             f"preprocessing has {random[0]}, which is random. Preprocessing is cached, and stored with the model, so "
             "predictions would be random too. Move it to augmentation."
         )
+    if any(isinstance(step, Transposed) for step in steps_of(preprocessing)):
+        raise UserError("preprocessing has Transposed, which moves axes without the affine. OrientSlicesd orders them.")
     return preprocessing

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mskmri.datasets.records import Labels
+from mskmri.datasets.findings import Labels
 from mskmri.errors import UserError
 
 RULES = ("youden", "accuracy", "sensitivity")
@@ -90,3 +90,14 @@ class OperatingPoint:
             name, merit, centre = "Youden's index", found * (~truth).sum() + cleared * truth.sum(), scores.mean()
         best = thresholds[merit == merit.max()]
         return Decision(name, self.positive, float(best[np.abs(best - centre).argmin()]))
+
+
+def operating_points(
+    findings: Sequence[Sequence[str]], rule: str, positive: object = None, target_sensitivity: float = 0.9
+) -> list[OperatingPoint]:
+    """One for each finding's classes. `positive` holds for those that have such a class."""
+    has_it = [Labels(classes).get(positive) is not None for classes in findings]
+    return [
+        OperatingPoint(classes, rule, positive if own or not any(has_it) else None, target_sensitivity)
+        for classes, own in zip(findings, has_it, strict=True)
+    ]

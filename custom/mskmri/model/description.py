@@ -52,6 +52,11 @@ class Finding:
         return (self.validation.p_against_chance or 0) <= LEVEL
 
     @property
+    def stem(self) -> str:
+        """For the name of a file about it."""
+        return f"{re.sub(r'[^A-Za-z0-9]+', '_', self.name).strip('_')[:40]}-{digest(self.name)[:4]}"
+
+    @property
     def rule(self) -> str:
         return self.decision.describe(self.classes)
 
@@ -126,6 +131,15 @@ class Description:
     def loader(self) -> dict[str, Any]:
         """The config of the transform that reads an exam."""
         return self.preprocessing.get("transforms", [self.preprocessing])[0]
+
+    @property
+    def reads_whole_study(self) -> bool:
+        return self.loader.get("_target_") == "mskmri.LoadImageStudyd"
+
+    @property
+    def classifier(self) -> dict[str, Any]:
+        """The config of the network, before its outputs are divided among findings."""
+        return self.network["network"] if self.network["_target_"] == "mskmri.for_findings" else self.network
 
     @property
     def rules(self) -> dict[str, Any]:

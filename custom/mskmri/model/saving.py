@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
 
+from mskmri.datasets.findings import output_names
+from mskmri.errors import UserError
 from mskmri.files import file_sha256, read_json, replacing, write_csv, write_json
 from mskmri.model import store
 from mskmri.model.building import component_name
-from mskmri.model.decision import OperatingPoint
+from mskmri.model.decision import operating_points
 from mskmri.model.trained import Model
 
-SPLIT_COLUMNS = ("exam", "series", "patient_id", "label", "split", "fingerprint")
+SPLIT_COLUMNS = ("exam", "series", "patient_id", "label", "split", "fingerprint", "reason")
 
 
 def save_model(bundle: Path, source: Path, model: Model, network: torch.nn.Module, config: dict | None) -> None:
@@ -46,14 +48,16 @@ def _describing(meta: dict[str, Any], model: Model, *, in_words: bool) -> dict[s
     """Hosts take the class names and the slice size from the metadata."""
     formats, description = meta["network_data_format"], model.description
     formats["inputs"]["image"]["spatial_shape"] = ["*", *description.input_size]
-    formats["outputs"]["pred"]["num_channels"] = len(model.classes)
-    formats["outputs"]["pred"]["channel_def"] = {str(i): name for i, name in enumerate(model.classes)}
+    outputs = output_names(model.label_columns)
+    formats["outputs"]["pred"]["num_channels"] = len(outputs)
+    formats["outputs"]["pred"]["channel_def"] = {str(i): name for i, name in enumerate(outputs)}
     if in_words:
-        parts = [description.network.get(key) for key in ("attention", "head")]
+        parts = [description.classifier.get(key) for key in ("attention", "head")]
         method = ", ".join([model.backbone, *map(component_name, filter(None, parts))])
-        meta["task"] = f"Classification of whole MRI exams: {model.finding.name}"
-        meta["description"] = f"Classifies a {model.plane} series as {' or '.join(model.classes)}, with {method}."
-        meta["eval_metrics"] = {"validation_auc": round(model.finding.validation.auc, 4)}
+        meta["task"] = f"Classification of whole MRI exams: {model.subject}"
+        read = "a whole study" if description.reads_whole_study else f"a {model.plane} series"
+        meta["description"] = f"Classifies {read} as {' or '.join(outputs)}, with {method}."
+        meta["eval_metrics"] = {"validation_auc": round(mean(own.validation.auc for own in model.findings), 4)}
     return meta
 
 
@@ -66,19 +70,24 @@ def promote(candidate: Path, bundle: Path) -> None:
                 shutil.copyfile(candidate / name, file)
 
 
-def set_threshold(bundle: Path, **settings: Any) -> Model:
+def set_threshold(bundle: Path, finding: str | None = None, **settings: Any) -> Model:
     """Choose another operating point on the stored validation scores. Exports move to `models/previous`.
 
     Args:
+        finding: the one to change. By default, all.
         settings: `operating_point`, `operating_class` and `target_sensitivity`, in that order.
     """
     with store.locked(bundle):
         model = Model.in_bundle(bundle).require_trained()
-        finding = model.finding
-        decision = OperatingPoint(finding.classes, *settings.values()).fit(*finding.validation.arrays())
-        if decision != finding.decision:
-            model.description.findings = [replace(finding, decision=decision)]
-            model.description.recipe |= settings
+        if not (chosen := [own for own in model.findings if (finding or own.name).casefold() == own.name.casefold()]):
+            raise UserError(f"the model has no finding {finding}. It has {model.subject}.")
+        before = [own.decision for own in chosen]
+        for own, point in zip(
+            chosen, operating_points([own.classes for own in chosen], *settings.values()), strict=True
+        ):
+            own.decision = point.fit(*own.validation.arrays())
+        if before != [own.decision for own in chosen]:
+            model.description.recipe |= settings if chosen == model.findings else {}
             with store.publishing(bundle) as scratch:
                 write_json(scratch / "models/model.json", model.description.to_json())
     return model

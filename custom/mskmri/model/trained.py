@@ -13,6 +13,7 @@ import torch
 from monai.bundle import ConfigParser
 
 from mskmri.console import some, workflow_command
+from mskmri.datasets.findings import Labels, findings_of
 from mskmri.errors import UserError
 from mskmri.files import read_csv, read_json
 from mskmri.model import store
@@ -67,10 +68,12 @@ class Model:
         parser = ConfigParser(read_json(root / "configs/train.json") | {"listing": "$None"})
         parser["encoder::pretrained"] = False
         meta, classes = read_json(root / "configs/metadata.json"), standalone("classes", parser)
+        entries = parser.get("findings") or []
+        named = findings_of(classes, entries.split(",") if isinstance(entries, str) else entries)
         description = Description(
             name=meta["name"],
             version=meta["version"],
-            findings=[Finding(finding_name(meta["name"], classes), classes)],
+            findings=[Finding(own.column or finding_name(meta["name"], classes), own.classes) for own in named],
             settings={key: standalone(key, parser) for key in ("plane", "task", "backbone", "image_size", "epochs")},
             network=without_downloads(standalone("network_def", parser)),
             preprocessing=standalone("preprocessing", parser),
@@ -104,7 +107,32 @@ class Model:
         return self
 
     @property
+    def findings(self) -> list[Finding]:
+        return self.description.findings
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(finding.classes) for finding in self.findings]
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether it has any finding to answer for."""
+        return any(finding.is_proven for finding in self.findings)
+
+    @property
+    def label_columns(self) -> list[Labels]:
+        """How a table's labels are read for it."""
+        if len(self.findings) == 1:
+            return findings_of(self.classes, self.description.recipe.get("findings") or ())
+        return [Labels(finding.classes, finding.name) for finding in self.findings]
+
+    @property
+    def subject(self) -> str:
+        return ", ".join(finding.name for finding in self.findings)
+
+    @property
     def finding(self) -> Finding:
+        """The only one, or the first."""
         return self.description.findings[0]
 
     @property
@@ -141,13 +169,14 @@ class Model:
 
     def splits(self) -> dict[str, str]:
         """The split of each exam that the model knows, by fingerprint."""
-        held_out = {row["fingerprint"]: "test" for row in self.split if row["split"] == "test"}
+        held_out = {own: "test" for row in self.split if row["split"] == "test" for own in row["fingerprint"].split()}
         return held_out | dict.fromkeys(self.seen("val"), "val") | dict.fromkeys(self.seen("train"), "train")
 
     def limits(self) -> dict[str, Any]:
         """The arguments of its `Guard`, as JSON."""
         contrasts = self.description.rules["contrasts"]
-        return {"profile": self.description.profile, "contrasts": contrasts, "proven": self.finding.is_proven}
+        limits = {"profile": self.description.profile, "contrasts": contrasts, "proven": self.is_proven}
+        return limits | {"is_plain": len(self.findings) == 1 and not self.description.reads_whole_study}
 
     def guard(self, accept: object = None) -> Guard:
         return Guard(**self.limits(), accept=accept)

@@ -27,3 +27,15 @@ class Calibration(nn.Module):
         if self.is_binary:  # it nears the limit so slowly that sure exams never tie, and the AUC stays as it is
             return z / torch.sqrt(1 + ((z[:, 1:] - z[:, :1]) / torch.log(1 + 1 / self.floor)) ** 2)
         return (z.softmax(dim=1) + self.floor).clamp(min=1e-30).log()  # this keeps the order of each class's exams
+
+
+class Calibrations(nn.Module):
+    """A `Calibration` for each finding, whose logits lie side by side."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        super().__init__()
+        self.sizes, self.each = sizes, nn.ModuleList(Calibration(size) for size in sizes)
+
+    def forward(self, logits: torch.Tensor) -> torch.Tensor:
+        parts = logits.split(self.sizes, dim=1)
+        return torch.cat([calibration(parts[i]) for i, calibration in enumerate(self.each)], dim=1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mskmri.errors import UserError
-from mskmri.networks.calibration import Calibration
+from mskmri.networks.calibration import Calibration, Calibrations
 from mskmri.networks.encoder import SliceEncoder
 from mskmri.networks.familiarity import Familiarity, summaries
+from mskmri.networks.heads import HeadForEach, LocatingHead, LogSumExpHead
+from mskmri.networks.series import place_in_series, same_series
 
 
 @torch.jit.unused
@@ -24,7 +27,10 @@ class ExamClassifier(nn.Module):
     """Exams (B, 1, S, H, W) in [0, 1] -> calibrated logits (B, K).
 
     Exams of different lengths come with `lengths` (B,), a CPU tensor, and either lie end to end as (1, 1, sum, H, W)
-    or are padded at their ends. No padding reaches the backbone, and no exam changes another's result.
+    or are padded at their ends. No padding reaches the backbone, and no exam changes another's result. The series of
+    one exam follow each other, and `lengths` is then (B, series), with 0 for each that an exam lacks.
+
+    With several findings, K is the sum of their `sizes`, and each finding's logits have a softmax of their own.
 
     A subclass gives `features` and `scores`. Most have one output to train; one with P of them also gives `combine`.
 
@@ -36,8 +42,8 @@ class ExamClassifier(nn.Module):
 
     def __init__(self, num_classes: int, flips: bool = False) -> None:
         super().__init__()
-        self.num_classes, self.flips = num_classes, flips
-        self.calibration = Calibration(num_classes)
+        self.num_classes, self.sizes, self.flips = num_classes, [num_classes], flips
+        self.calibration: Any = Calibration(num_classes)
         self.familiarity: Familiarity | None = None  # fitted when training ends
         self.largest_input = 0.0  # that preprocessing could give, once it is known
 
@@ -100,9 +106,16 @@ class ExamClassifier(nn.Module):
     def fit_combination(self, scores: torch.Tensor, labels: torch.Tensor) -> None:
         """Fit whatever `combine` takes from the validation exams."""
 
+    def divide(self, sizes: list[int]) -> None:
+        """Make its outputs those of several findings."""
+        self.sizes, self.calibration = sizes, Calibrations(sizes)
+
+    def calibrations(self) -> list[Calibration]:
+        return [module for module in self.calibration.modules() if isinstance(module, Calibration)]
+
     @property
     def device(self) -> torch.device:
-        return self.calibration.scale.device
+        return next(self.calibration.buffers()).device
 
     def first_plane(self) -> Any:
         """The part with the `encoder`, `attention` and `head` that explanations look into."""
@@ -131,17 +144,28 @@ class SliceClassifier(ExamClassifier):
     ) -> None:
         super().__init__(num_classes, flips)
         self.encoder, self.attention = encoder, attention
-        self.head = head if isinstance(head, nn.Module) else head(encoder.out_features, num_classes)
+        self.head: Any = head if isinstance(head, nn.Module) else head(encoder.out_features, num_classes)
+        self.make_head = None if isinstance(head, nn.Module) else head
+        self.gives_places = isinstance(self.head, LocatingHead)
+
+    def divide(self, sizes: list[int]) -> None:
+        super().divide(sizes)
+        width = self.encoder.out_features
+        if isinstance(self.head, LogSumExpHead | LocatingHead):
+            self.head, self.gives_places = LocatingHead(width, sizes, self.head.hidden, self.head.sharpness), True
+        elif self.make_head:
+            self.head = HeadForEach([self.make_head(width, size) for size in sizes])
 
     def features(self, slices: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
         return self.encoder.features(slices)
 
     def outputs(self, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
-        if lengths is not None:
-            lengths = lengths.flatten()
         if self.attention is not None:
             maps = self.attention(maps, lengths)
-        features, mask = by_exam(self.encoder.embed(maps), lengths)
+        embeddings = self.encoder.embed(maps)
+        if self.gives_places:
+            embeddings = with_places(embeddings, 0 if self.encoder.has_tokens else int(maps.shape[2]), lengths)
+        features, mask = by_exam(embeddings, lengths)
         return self.head(features, mask)
 
     def scores(self, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
@@ -160,7 +184,7 @@ class ModuleClassifier(ExamClassifier):
         return slices
 
     def scores(self, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
-        if lengths is None:
+        if lengths is None or lengths.shape[0] == 1:
             return self.module(maps.transpose(0, 1)[None])[:, None]
         counts: list[int] = lengths.reshape(lengths.shape[0], -1).sum(dim=1).tolist()
         exams = [exam.transpose(0, 1)[None] for exam in maps.split(counts)]
@@ -182,12 +206,36 @@ class ModuleClassifier(ExamClassifier):
             raise UserError(f"the network gives an output of shape {found} for one exam, not (1, {self.num_classes}).")
 
 
+def with_places(embeddings: torch.Tensor, rows: int, lengths: torch.Tensor | None) -> torch.Tensor:
+    """(N, L, D) -> (N, L, D + 3): each patch's slice, row and column, from -1 to 1. With no `rows`, they are square."""
+    count, patches = embeddings.shape[0], int(embeddings.shape[1])
+    rows = min(rows, patches) if rows > 0 else int(patches**0.5)
+    same, patch = same_series(count, lengths), torch.arange(patches)
+    slices = ((place_in_series(same) - 0.5) / same.sum(dim=1))[:, None].expand(-1, patches)
+    row = (torch.div(patch, patches // rows, rounding_mode="floor") + 0.5) / rows
+    column = (patch % (patches // rows) + 0.5) / (patches // rows)
+    places = 2 * torch.stack([slices, row.expand(count, -1), column.expand(count, -1)], dim=2) - 1
+    return torch.cat([embeddings, places.to(embeddings.device, embeddings.dtype, non_blocking=True)], dim=2)
+
+
+def parts_of(sizes: Sequence[int]) -> list[slice]:
+    """Where each finding's classes lie among the outputs."""
+    return [slice(*ends) for ends in pairwise([0, *accumulate(sizes)])]
+
+
+def for_findings(network: ExamClassifier, sizes: Sequence[int]) -> ExamClassifier:
+    """`network` with its outputs divided among findings of these numbers of classes."""
+    if len(sizes) > 1:
+        network.divide(list(sizes))
+    return network
+
+
 def by_exam(embeddings: torch.Tensor, lengths: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Embeddings (N, L, D) of exams that lie end to end -> a head's features (B, S L, D) and mask."""
     instances = embeddings.flatten(0, 1)
     if lengths is None or lengths.shape[0] == 1:
         return instances.unsqueeze(0), None
-    sizes = lengths * embeddings.shape[1]
+    sizes = lengths.reshape(lengths.shape[0], -1).sum(dim=1) * embeddings.shape[1]
     counts: list[int] = sizes.tolist()
     mask = torch.arange(max(counts)) < sizes[:, None]
     return pad_sequence(list(instances.split(counts)), batch_first=True), mask.to(instances.device, non_blocking=True)
@@ -199,11 +247,13 @@ class Ensemble(ExamClassifier):
     def __init__(self, members: Sequence[ExamClassifier]) -> None:
         super().__init__(members[0].num_classes)
         self.members: Any = nn.ModuleList(members)
+        for_findings(self, members[0].sizes)
 
     def uncalibrated(self, slices: torch.Tensor, lengths: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         logits, distances = [], []
         for member in self.members:
             own, unfamiliarity = member.uncalibrated(slices, lengths)
-            logits.append(member.calibration(own).log_softmax(dim=1))
+            parts = member.calibration(own).split(self.sizes, dim=1)
+            logits.append(torch.cat([part.log_softmax(dim=1) for part in parts], dim=1))
             distances.append(unfamiliarity)
         return torch.stack(logits).logsumexp(dim=0) - math.log(len(logits)), torch.stack(distances).mean(dim=0)

@@ -29,7 +29,7 @@ def summaries(slices: torch.Tensor, maps: torch.Tensor, lengths: torch.Tensor | 
     else:
         counts, places = lengths.flatten()[:, None], torch.arange(rows.shape[0])
         inside = (places < counts.cumsum(0)) & (places >= counts.cumsum(0) - counts)
-        means = (inside / counts).to(rows.device) @ rows
+        means = (inside / counts.clamp(min=1)).to(rows.device) @ rows
     edges = torch.cat([means[:, 16:32:2], means[:, 17:32:2].sqrt()], dim=1)
     return [torch.cat([means[:, :16], (edges + 1e-3).log()], dim=1), F.normalize(means[:, 32:], dim=1)]
 

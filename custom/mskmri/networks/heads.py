@@ -7,6 +7,7 @@ logits (B, K). Padding never changes a result.
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 
@@ -18,6 +19,13 @@ def masked_mean(values: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor
     if mask is None:
         return values.mean(dim=1)
     return without_padding(values, mask, 0.0).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+
+
+def soft_maximum(scores: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """The log of the mean of the exponentials."""
+    scores = without_padding(scores, mask, float("-inf"))
+    peak = scores.detach().amax(dim=1, keepdim=True)
+    return masked_mean((scores - peak).exp(), mask).log() + peak[:, 0]
 
 
 class MILMeanPoolHead(nn.Module):
@@ -115,7 +123,7 @@ class LogSumExpHead(nn.Module):
 
     def __init__(self, in_features: int, num_classes: int, hidden: int = 64, sharpness: float = 3.0) -> None:
         super().__init__()
-        self.sharpness = float(sharpness)
+        self.hidden, self.sharpness = hidden, float(sharpness)
         self.score = nn.Sequential(
             nn.LayerNorm(in_features, elementwise_affine=False),
             nn.Linear(in_features, hidden),
@@ -124,6 +132,55 @@ class LogSumExpHead(nn.Module):
         )
 
     def forward(self, features: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        scores = without_padding(self.score(features).float() * self.sharpness, mask, float("-inf"))
-        peak = scores.detach().amax(dim=1, keepdim=True)
-        return masked_mean((scores - peak).exp(), mask).log() + peak[:, 0]
+        return soft_maximum(self.score(features).float() * self.sharpness, mask)
+
+
+class LocatingHead(nn.Module):
+    """`LogSumExpHead` for findings that look alike and differ in where they lie, as medial and lateral tears do.
+
+    A patch j scores s_kj = r (own_kj + shared_j) + 2 log sigmoid(v_kj . place_j) for each class k but a finding's
+    first, which has only its own term. Every finding's labels teach the shared term what a lesion looks like. The
+    direction v has a part that depends on the patch, because a column means something else in each plane.
+
+    Its features end in the patch's place: slice, row and column, from -1 to 1.
+
+    Args:
+        num_classes: of one finding, or of each of several.
+    """
+
+    is_abnormal: torch.Tensor
+
+    def __init__(
+        self, in_features: int, num_classes: int | Sequence[int], hidden: int = 64, sharpness: float = 3.0
+    ) -> None:
+        super().__init__()
+        sizes = [num_classes] if isinstance(num_classes, int) else num_classes
+        self.hidden, self.sharpness = hidden, float(sharpness)
+        self.register_buffer("is_abnormal", torch.tensor([float(k > 0) for size in sizes for k in range(size)]))
+        self.embed = nn.Sequential(
+            nn.LayerNorm(in_features, elementwise_affine=False), nn.Linear(in_features, hidden), nn.GELU()
+        )
+        self.own, self.shared = nn.Linear(hidden, sum(sizes)), nn.Linear(hidden, 1)
+        self.direction = nn.Linear(hidden, 3 * sum(sizes), bias=False)
+        self.fixed_direction = nn.Parameter(torch.zeros(3, sum(sizes)))
+        self.score = nn.Identity()  # where heatmaps read the patches' scores
+        nn.init.zeros_(self.direction.weight)
+
+    def forward(self, features: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        hidden, place = self.embed(features[:, :, :-3]), features[:, :, -3:].float()
+        v = self.direction(hidden).float().reshape(hidden.shape[0], hidden.shape[1], 3, -1)
+        v = v + 20 * self.fixed_direction  # few parameters, which must grow large in a short run
+        along = (v * place[..., None]).sum(dim=2)
+        evidence = self.sharpness * self.shared(hidden).float() - 2 * F.softplus(-along)
+        return soft_maximum(self.score(self.sharpness * self.own(hidden).float() + evidence * self.is_abnormal), mask)
+
+
+class HeadForEach(nn.Module):
+    """A head, and so a pooling, for each finding. Their logits lie side by side."""
+
+    def __init__(self, heads: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(heads)
+
+    def forward(self, features: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        return torch.cat([head(features, mask) for head in self.heads], dim=-1)

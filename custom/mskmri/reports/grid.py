@@ -17,14 +17,14 @@ from mskmri.reports.pages import to_bytes
 
 
 def on_own_grid(explanation: Explanation) -> np.ndarray:
-    """The map as uint8, with 255 at its peak, in the shape in which the exam was read."""
+    """The map as uint8, with 255 at the whole exam's peak, in the shape in which the exam was read."""
     exam = explanation.exam
     if exam.info.grid is None:
         raise UserError("heatmaps need an exam that was read by mskmri.LoadImageExamd.")
     maps = MetaTensor(torch.from_numpy(explanation.maps)[None], affine=torch.from_numpy(exam.affine))
     resample = SpatialResample(padding_mode="zeros", dtype=torch.float32)
     heat = resample(maps, torch.from_numpy(exam.info.grid.affine), exam.info.grid.shape)[0].numpy()
-    return to_bytes(heat / max(heat.max(), 1e-30))
+    return to_bytes(heat / max(heat.max(), 1e-30) * explanation.maps.max())
 
 
 def write_nifti(path: Path, explanation: Explanation, levels: int | None = None) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
+
+import numpy as np
 
 from mskmri.console import log
 from mskmri.files import digest, write_csv
+from mskmri.inference.explain.explainer import Explanation
 from mskmri.inference.predict import Prediction
 from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
@@ -28,13 +30,24 @@ class HeatmapWriter:
         self.folder.require_free(*["report.html"] * index)
 
     def add(self, prediction: Prediction) -> None:
-        if (explanation := prediction.explanation) is None:
-            self._rows.append((prediction, ""))
-            return
-        record = prediction.record
+        record, cases, strongest = prediction.record, [], []
         stem = f"heatmaps/{record.stem}-{digest(record.exam, record.series)[:8]}"
-        prediction.heatmap = f"{stem}.nii.gz"
-        with self.folder.writing(prediction.heatmap) as path:
+        for answer in prediction.answers.values():
+            own = f"{stem}-{answer.finding.stem}" if len(self.model.findings) > 1 else stem
+            for number, explanation in enumerate(answer.explanations, 1):
+                name = f"{own}-{number}" if self.model.description.reads_whole_study else own
+                answer.heatmaps.append(self._write(name, explanation))
+            cases += (each := pages.viewer_cases(prediction, answer, answer.explanations[0].exam))
+            strongest.append(each[int(np.argmax([explanation.maps.max() for explanation in answer.explanations]))])
+        if cases:
+            pages.write_page(self.folder, f"{stem}.html", "exam.html", model=self.model, cases=cases)
+        self._rows.append((prediction.without_maps(), f"{stem}.html" if cases else ""))
+        shown = self._cases + strongest
+        if len(shown) <= pages.MAX_VIEWERS and sum(case["bytes"] for case in shown) <= pages.VIEWER_BYTES:
+            self._cases = shown
+
+    def _write(self, stem: str, explanation: Explanation) -> str:
+        with self.folder.writing(f"{stem}.nii.gz") as path:
             write_nifti(path, explanation)
         grey, heat = (pages.tiled(pages.to_bytes(stack)) for stack in (explanation.slices, explanation.maps))
         with self.folder.writing(f"{stem}.png") as path:
@@ -44,11 +57,7 @@ class HeatmapWriter:
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
         with self.folder.writing(f"{stem}.csv") as path:
             write_csv(path, list(columns), rows)
-        case = pages.viewer_case(prediction, self.model.classes, explanation.exam, explanation)
-        pages.write_page(self.folder, f"{stem}.html", "exam.html", model=self.model, case=case)
-        self._rows.append((replace(prediction, explanation=None), f"{stem}.html"))
-        if len(self._cases) < pages.MAX_VIEWERS and sum(c["bytes"] for c in (*self._cases, case)) <= pages.VIEWER_BYTES:
-            self._cases.append(case)
+        return f"{stem}.nii.gz"
 
     def finish(self) -> None:
         if self.index:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import io
 import math
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -15,7 +14,7 @@ from PIL import Image
 
 from mskmri.datasets.prepared import PreparedExam
 from mskmri.inference.explain.explainer import Explanation
-from mskmri.inference.predict import Prediction
+from mskmri.inference.predict import Answer, Prediction
 from mskmri.outputs import OutputFolder
 from mskmri.reports.metrics import with_interval
 
@@ -84,18 +83,29 @@ def tiled(stack: np.ndarray) -> np.ndarray:
     return padded.reshape(-1, columns, height, width).swapaxes(1, 2).reshape(-1, columns * width)
 
 
-def viewer_case(
-    prediction: Prediction, classes: Sequence[str], exam: PreparedExam, explanation: Explanation | None
-) -> dict:
-    """What the `viewer` macro shows of one exam. "bytes" is its size in a page."""
+def viewer_cases(prediction: Prediction, answer: Answer, exam: PreparedExam) -> list[dict]:
+    """What the `viewer` macro shows of one finding on each series. "bytes" is a case's size in a page."""
+    classes = answer.finding.classes
+    about = {
+        "exam": prediction.record.exam,
+        "finding": answer.finding.name,
+        "message": prediction.message,
+        "label": None if answer.label is None else classes[answer.label],
+        "predicted": answer.prediction,
+        "probabilities": list(zip(classes, answer.probabilities.tolist(), strict=True)),
+    }
+    shown: list[tuple[PreparedExam, Explanation | None]] = [(own.exam, own) for own in answer.explanations]
+    shown = shown or [(own, None) for own in exam.parts or [exam]]
+    return [about | _pictures(series, explanation) for series, explanation in shown]
 
+
+def _pictures(series: PreparedExam, explanation: Explanation | None) -> dict[str, Any]:
     def shrunk(image: np.ndarray, side: int) -> Image.Image:
         picture = Image.fromarray(image)
         picture.thumbnail((side, side))
         return picture
 
-    assert prediction.probabilities is not None and prediction.predicted is not None
-    slices = exam.shown
+    slices = series.shown
     side = _VIEWER_SIDE if len(slices) <= 80 else _VIEWER_SIDE // 2
     maps = list(to_bytes(explanation.maps)) if explanation else []
     data: dict[str, Any] = {
@@ -105,15 +115,5 @@ def viewer_case(
         "curve": explanation.curve.round(4).tolist() if explanation and explanation.curve is not None else None,
         "start": int(explanation.maps.max(axis=(1, 2)).argmax()) if explanation else len(slices) // 2,
     }
-    label = prediction.record.label
-    return {
-        "exam": prediction.record.exam,
-        "series": prediction.series,
-        "message": prediction.message,
-        "label": None if label is None else classes[label],
-        "predicted": classes[prediction.predicted],
-        "probabilities": list(zip(classes, prediction.probabilities.tolist(), strict=True)),
-        "method": explanation.method if explanation else None,
-        "data": data,
-        "bytes": sum(map(len, data["slices"] + data["heat"])),
-    }
+    size, method = sum(map(len, data["slices"] + data["heat"])), explanation.method if explanation else None
+    return {"series": series.facts.series, "method": method, "data": data, "bytes": size}

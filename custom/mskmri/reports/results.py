@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from mskmri.console import aligned, log
-from mskmri.datasets.layouts import Listing
 from mskmri.datasets.prepared import PreparedExam, prepare
+from mskmri.datasets.records import Listing
 from mskmri.datasets.sheets import column_key
 from mskmri.datasets.splits import linked_groups
 from mskmri.errors import UserError
 from mskmri.files import write_json
-from mskmri.inference.predict import Prediction, Predictor
+from mskmri.inference.predict import Answer, Prediction, Predictor
 from mskmri.outputs import OutputFolder
 from mskmri.reports import figures, pages
 from mskmri.reports.metrics import Outcomes, summarise, with_interval
@@ -29,10 +29,12 @@ _ERRORS_VIEWED = 8
 _VIEWING_SECONDS = 12  # no further error is explained after this, so that a slow CPU does not hold up the report
 
 
-def outcomes_of(predictions: Sequence[Prediction], classes: Sequence[str]) -> Outcomes:
-    records = [prediction.record for prediction in predictions]
-    patients = linked_groups([r.group for r in records], [p.fingerprint or p.record.exam for p in predictions])
-    columns = [r.label for r in records], [p.predicted for p in predictions], [p.probabilities for p in predictions]
+Scored = Sequence[tuple[Prediction, Answer]]  # for one finding, with its label
+
+
+def outcomes_of(scored: Scored, classes: Sequence[str]) -> Outcomes:
+    patients = linked_groups([[prediction.record.group, *prediction.fingerprints] for prediction, _ in scored])
+    columns = zip(*((answer.label, answer.predicted, answer.probabilities) for _, answer in scored), strict=True)
     return Outcomes(classes, *map(np.array, (*columns, patients)))
 
 
@@ -55,62 +57,85 @@ class EvaluationWriter:
     def add(self, prediction: Prediction) -> None:
         if not self.predictions:  # these would not match the predictions that are being written
             self.folder.remove("metrics.json", "report.html", *figures.FILES)
-        self.predictions.append(replace(prediction, explanation=None))
+        self.predictions.append(prediction.without_maps())
 
     def finish(self) -> None:
-        model = self.model
-        scored = [prediction for prediction in self.predictions if prediction.probabilities is not None]
-        causes = Counter(cause for prediction in self.predictions for cause in prediction.causes)
-        summary: dict[str, Any] = {
-            "model": model.version,
-            "finding": model.finding.name,
-            "proven": model.finding.is_proven,
-            "split": self.exams.split,
-            "classes": model.classes,
-            "decision": model.decision.describe(model.classes),
-            "threshold": model.decision.threshold,
-            "n_refused": len(self.predictions) - len(scored),
-            "refused": dict(causes.most_common()),
-            "n_seen_in_training": self._seen(scored),
-        }
-        if not scored:
-            self._write_metrics(summary | {"n_exams": 0})
+        findings = self.model.findings
+        each = {finding.name: self._evaluate(number) for number, finding in enumerate(findings)}
+        summary = each[findings[0].name] if len(findings) == 1 else self._together(each)
+        with self.folder.writing("metrics.json") as path:
+            write_json(path, summary)
+        if not summary["n_exams"]:
             return
-        outcomes = outcomes_of(scored, model.classes)
-        summary |= summarise(outcomes)
-        for column in self.group_by:
-            values = np.array([p.record.columns.get(column_key(column)) or "(empty)" for p in scored])
-            groups = {str(value): summarise(outcomes[values == value]) for value in np.unique(values)}
-            summary.setdefault("groups", {})[column] = groups
-        self._write_metrics(summary)
-        if self.report:
-            self._write_report(summary, outcomes, scored)
-
         names = ("auc", "accuracy", "sensitivity", "specificity", "f1_macro", "kappa_quadratic")
-        rows = [[name, with_interval(summary, name).ljust(22)] for name in names if name in summary]
+        rows = [[name, with_interval(summary, name).ljust(22)] for name in names if name in summary and len(each) == 1]
+        if len(each) > 1:
+            rows = [[f"auc of {name}", with_interval(own, "auc")] for name, own in each.items() if own["n_exams"]]
+            rows += [["their mean", f"{summary['auc']:.3f}"]] if summary["auc"] is not None else []
         seen = f", {count} of them seen in training" if (count := summary["n_seen_in_training"]) else ""
-        log.info(f"{len(scored)} exams ({self.exams.split}){seen}, with 95% intervals:\n{aligned(rows)}")
-        if causes:
-            why = ", ".join(f"{cause} {count}" for cause, count in causes.most_common())
+        log.info(f"{summary['n_exams']} exams ({self.exams.split}){seen}, with 95% intervals:\n{aligned(rows)}")
+        if why := ", ".join(f"{cause} {count}" for cause, count in summary["refused"].items()):
             log.info(f"Refused, and in no figure: {summary['n_refused']} exams ({why}).")
         name = "report.html" if self.report else "metrics.json"
         log.info(f"{'Report' if self.report else 'Metrics'}: {self.folder.path / name}")
 
-    def _write_metrics(self, summary: dict[str, Any]) -> None:
-        with self.folder.writing("metrics.json") as path:
-            write_json(path, summary)
+    def _counts(self, scored: Sequence[Prediction]) -> dict[str, Any]:
+        causes = Counter(cause for prediction in self.predictions for cause in prediction.causes)
+        known = self.model.seen("train", "val")
+        return {
+            "model": self.model.version,
+            "split": self.exams.split,
+            "n_exams": len(scored),
+            "n_refused": sum(not prediction.answers for prediction in self.predictions),
+            "refused": dict(causes.most_common()),
+            "n_seen_in_training": sum(not known.isdisjoint(prediction.fingerprints) for prediction in scored),
+        }
 
-    def _seen(self, scored: Sequence[Prediction]) -> int:
-        fingerprints = self.model.seen("train", "val")
-        return sum(prediction.fingerprint in fingerprints for prediction in scored)
+    @property
+    def _is_synthetic(self) -> bool:
+        return any("synthetic" in prediction.record.columns for prediction in self.predictions)
 
-    def _write_report(self, summary: dict[str, Any], outcomes: Outcomes, scored: Sequence[Prediction]) -> None:
-        drawn = figures.draw_all(self.folder, outcomes, summary, self.model.description.training)
+    def _together(self, each: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """The mean AUC is of the findings that have one."""
+        aucs = [own["auc"] for own in each.values() if own.get("auc") is not None]
+        summary = self._counts([prediction for prediction in self.predictions if prediction.answers])
+        summary |= {"auc": float(np.mean(aucs)) if aucs else None, "n_findings_in_auc": len(aucs), "findings": each}
+        if self.report:
+            values = {"model": self.model, "summary": summary, "synthetic": self._is_synthetic}
+            pages.write_page(self.folder, "report.html", "findings.html", **values)
+        return summary
+
+    def _evaluate(self, number: int) -> dict[str, Any]:
+        finding = self.model.findings[number]
+        answered = [(p, p.answers[finding.name]) for p in self.predictions if finding.name in p.answers]
+        scored = [(prediction, answer) for prediction, answer in answered if answer.label is not None]
+        summary = self._counts([prediction for prediction, _ in scored])
+        summary |= {"finding": finding.name, "proven": finding.is_proven, "classes": finding.classes}
+        summary |= {"decision": finding.rule, "threshold": finding.decision.threshold}
+        if not scored:
+            return summary
+        if soft := sum(prediction.record.labels[number] != answer.label for prediction, answer in scored):
+            summary["n_soft_labels"] = soft
+        outcomes = outcomes_of(scored, finding.classes)
+        summary |= summarise(outcomes)
+        for column in self.group_by:
+            values = np.array([p.record.columns.get(column_key(column)) or "(empty)" for p, _ in scored])
+            groups = {str(value): summarise(outcomes[values == value]) for value in np.unique(values)}
+            summary.setdefault("groups", {})[column] = groups
+        if self.report:
+            self._write_report(number, summary, outcomes, scored)
+        return summary
+
+    def _write_report(self, number: int, summary: dict[str, Any], outcomes: Outcomes, scored: Scored) -> None:
+        findings = self.model.findings
+        folder = OutputFolder(self.folder.path / findings[number].stem) if len(findings) > 1 else self.folder
+        folder.remove(*figures.FILES)
+        drawn = figures.draw_all(folder, outcomes, summary, self.model.description.training)
         truths = outcomes.probabilities[np.arange(len(scored)), outcomes.labels]
         worst_first = [scored[i] for i in np.argsort(truths, kind="stable")]
-        errors = [prediction for prediction in worst_first if prediction.predicted != prediction.record.label]
+        errors = [(prediction, answer) for prediction, answer in worst_first if answer.predicted != answer.label]
         pages.write_page(
-            self.folder,
+            folder,
             "report.html",
             "report.html",
             model=self.model,
@@ -119,20 +144,22 @@ class EvaluationWriter:
             error_count=len(errors),
             errors=errors[:_ERRORS_LISTED],
             cases=list(self._cases(errors[:_ERRORS_VIEWED] or worst_first[:1])),
-            refused=[prediction for prediction in self.predictions if prediction.probabilities is None],
-            synthetic=any("synthetic" in prediction.record.columns for prediction in scored),
+            refused=[prediction for prediction in self.predictions if not prediction.answers],
+            synthetic=self._is_synthetic,
         )
 
-    def _cases(self, errors: Sequence[Prediction]) -> Iterator[dict]:
-        began, size, preprocessing = time.monotonic(), 0, self.predictor.preprocessing
-        for prediction in errors:
-            if isinstance(exam := prepare(preprocessing, prediction.record), PreparedExam):
-                explanation = None
+    def _cases(self, errors: Scored) -> Iterator[dict]:
+        """Each on the series with the most evidence."""
+        began, size = time.monotonic(), 0
+        for prediction, answer in errors:
+            if isinstance(exam := prepare(self.predictor.preprocessing, prediction.record), PreparedExam):
                 with suppress(UserError):  # an exported file alone, or a backbone that has no maps
-                    explanation = self.predictor.explainer(exam, prediction.predicted)[1]
-                case = pages.viewer_case(prediction, self.model.classes, exam, explanation)
+                    explained = self.predictor(exam, explain=True).answers.get(answer.finding.name, answer)
+                    strongest = sorted(explained.explanations, key=lambda own: own.maps.max())[-1:]
+                    answer = replace(answer, explanations=strongest)
+                case = pages.viewer_cases(prediction, answer, exam)[0]
                 if (size := size + case["bytes"]) > pages.VIEWER_BYTES:
                     return
                 yield case
-            if time.monotonic() - began > _VIEWING_SECONDS:
+            if time.monotonic() - began > _VIEWING_SECONDS / len(self.model.findings):
                 return

@@ -12,9 +12,11 @@ from monai.engines import IterationEvents, SupervisedEvaluator
 
 from mskmri import distributed
 from mskmri.config.settings import EVALUATE
-from mskmri.datasets.layouts import Listing, list_unlabelled
+from mskmri.console import log, some
+from mskmri.datasets.layouts import list_unlabelled
 from mskmri.datasets.loading import exam_loader
 from mskmri.datasets.prepared import ExamDataset
+from mskmri.datasets.records import Listing
 from mskmri.inference.predict import Prediction, Predictor
 from mskmri.inference.selection import list_for_evaluation
 from mskmri.reports.heatmaps import HeatmapWriter
@@ -33,10 +35,11 @@ class ScoringJob:
         settings = self.settings
         if settings.workflow is EVALUATE:
             return list_for_evaluation(
-                self.model, settings.dataset_dir, settings.labels, settings.split, **settings.table
+                self.model, settings.dataset_dir, settings.labels, settings.split, settings.cache_dir, **settings.table
             )
         layout: dict[str, Any] = settings.table | {"labels": settings.labels, "plane": self.model.plane}
-        return list_unlabelled(settings.dataset_dir, self.model.classes, **layout)
+        layout |= {"cache_dir": settings.cache_dir, "whole_study": self.model.description.reads_whole_study}
+        return list_unlabelled(settings.dataset_dir, self.model.label_columns, **layout)
 
     @property
     def dataset(self) -> ExamDataset:
@@ -44,6 +47,8 @@ class ScoringJob:
 
     def start(self) -> None:
         self.predictor.require_ready()
+        if self.exams.unlisted:
+            log.info(f"Note: {len(self.exams.unlisted)} studies have no row in the table: {some(self.exams.unlisted)}.")
         settings, folder, total = self.settings, str(self.settings.output_dir), len(self.exams.checked().records)
         if distributed.rank() > 0:
             return
@@ -80,10 +85,9 @@ class ScoringJob:
 
 
 def _output(prediction: Prediction, image: torch.Tensor) -> dict[str, Any]:
-    meta, label = {"filename_or_obj": prediction.record.exam}, prediction.record.label
-    output = {
-        "image": MetaTensor(image, meta=meta),
-        "image_meta_dict": meta,
-        "pred": torch.tensor(prediction.probabilities),
-    }
-    return output if label is None else output | {"label": torch.tensor(label)}
+    meta, answers = {"filename_or_obj": prediction.record.exam}, prediction.answers.values()
+    output = {"image": MetaTensor(image, meta=meta), "image_meta_dict": meta}
+    output["pred"] = torch.cat([torch.tensor(answer.probabilities) for answer in answers])
+    if prediction.record.is_labelled:
+        output["label"] = torch.tensor([-1 if own.label is None else own.label for own in answers]).squeeze(0)
+    return output

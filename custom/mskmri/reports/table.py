@@ -15,6 +15,7 @@ from mskmri.console import log, progress
 from mskmri.errors import UserError, bullets
 from mskmri.files import as_text, file_sha256, read_csv
 from mskmri.inference.predict import DECIMALS, Prediction
+from mskmri.model.description import Finding
 from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
 from mskmri.reports.metrics import Outcomes
@@ -23,29 +24,37 @@ _NAME = "predictions.csv"
 _SHOWN = 10
 
 
+def _suffix(model: Model, finding: Finding) -> str:
+    return f"_{finding.name}" if len(model.findings) > 1 else ""
+
+
 def row_of(prediction: Prediction, model: Model, heatmaps: bool = False) -> dict[str, Any]:
-    """Probabilities are numbers, or None for an exam that was refused."""
-    record, classes, is_scored = prediction.record, model.classes, prediction.probabilities is not None
-    probabilities = [None] * len(classes) if prediction.probabilities is None else prediction.probabilities.tolist()
-    return {
-        "exam": record.exam,
-        "status": "ok" if is_scored else "refused",
-        "prediction": "" if prediction.predicted is None else classes[prediction.predicted],
-        **{f"p_{name}": p for name, p in zip(classes, probabilities, strict=True)},
-        "label": "" if record.label is None else classes[record.label],
-        "series": prediction.series,
-        **({"heatmap": prediction.heatmap} if heatmaps else {}),
-        "message": prediction.message,
-        **prediction.identity._asdict(),
-    }
+    """Probabilities are numbers, or None where there is no answer. The user's own columns come last."""
+    record = prediction.record
+    row: dict[str, Any] = {"exam": record.exam, "status": "ok" if prediction.answers else "refused"}
+    files = {}
+    for i, finding in enumerate(model.findings):
+        answer, suffix, label = prediction.answers.get(finding.name), _suffix(model, finding), record.label_of(i)
+        row[f"prediction{suffix}"] = answer.prediction if answer else ""
+        for k, name in enumerate(finding.classes):
+            row[f"p{suffix}_{name}"] = float(answer.probabilities[k]) if answer else None
+        row[f"label{suffix}"] = "" if label is None else finding.classes[label]
+        files[f"heatmap{suffix}"] = " | ".join(answer.heatmaps) if answer else ""
+    row |= {"series": prediction.series, **(files if heatmaps else {}), "message": prediction.message}
+    row |= prediction.identity._asdict()
+    return row | {f"table_{key}" if key in row or key[:2] == "p_" else key: cell for key, cell in record.own.items()}
 
 
-def read_outcomes(folders: Sequence[Path], classes: Sequence[str], patients: Sequence[int]) -> Outcomes:
-    """From the tables of evaluations that refused nothing, one after another."""
-    rows = [row for folder in folders for row in read_csv(folder / _NAME)]
-    labels, predicted = (np.array([classes.index(row[column]) for row in rows]) for column in ("label", "prediction"))
-    probabilities = np.array([[float(row[f"p_{name}"]) for name in classes] for row in rows])
-    return Outcomes(classes, labels, predicted, probabilities, np.array(patients))
+def read_outcomes(folders: Sequence[Path], model: Model, patients: Sequence[int]) -> list[Outcomes]:
+    """For each finding, from the tables of evaluations that refused nothing, one after another."""
+    table, found = [row for folder in folders for row in read_csv(folder / _NAME)], []
+    for finding in model.findings:
+        suffix, classes = _suffix(model, finding), finding.classes
+        rows = [(row, patient) for row, patient in zip(table, patients, strict=True) if row[f"label{suffix}"]]
+        columns = [[classes.index(row[f"{key}{suffix}"]) for row, _ in rows] for key in ("label", "prediction")]
+        probabilities = [[float(row[f"p{suffix}_{name}"]) for name in classes] for row, _ in rows]
+        found.append(Outcomes(classes, *map(np.array, (*columns, probabilities, [patient for _, patient in rows]))))
+    return found
 
 
 class PredictionWriter:
@@ -56,7 +65,7 @@ class PredictionWriter:
         self.folder.open()
         self.refused: list[str] = []
         self.counts: Counter[str] = Counter()
-        self.noted, self._bar = 0, progress(None, "Scoring", total=total)
+        self.scored, self.noted, self._bar = 0, 0, progress(None, "Scoring", total=total)
 
     def add(self, prediction: Prediction) -> None:
         row = row_of(prediction, self.model, self.heatmaps)
@@ -66,7 +75,8 @@ class PredictionWriter:
         if prediction.causes:
             self.refused.append(f"{row['exam']}: {prediction.message}")
         else:
-            self.counts[row["prediction"]] += 1
+            self.scored += 1
+            self.counts[row.get("prediction", "")] += 1
             self.noted += bool(prediction.notes)
         self._write(
             "a", {key: f"{cell:.{DECIMALS}f}" if isinstance(cell, float) else cell for key, cell in row.items()}
@@ -75,15 +85,16 @@ class PredictionWriter:
 
     @property
     def rows(self) -> int:
-        return self.counts.total() + len(self.refused)
+        return self.scored + len(self.refused)
 
     def finish(self) -> None:
         self._bar.close()
         if self.rows:
             self.folder.record(_NAME, file_sha256(self.path))
         found = ", ".join(f"{self.counts[name]} {name}" for name in self.model.classes)
+        found = found if len(self.model.findings) == 1 else f"{len(self.model.findings)} findings"
         noted = f" {self.noted} have a note in the message column." if self.noted else ""
-        log.info(f"Scored {self.rows - len(self.refused)} of {self.rows} exams ({found}): {self.path}{noted}")
+        log.info(f"Scored {self.scored} of {self.rows} exams ({found}): {self.path}{noted}")
 
     def raise_if_refused(self) -> None:
         if self.refused:

@@ -16,7 +16,7 @@ from mskmri.console import aligned, log, progress, some
 from mskmri.datasets.cache import Entry
 from mskmri.datasets.cohort import Cohort
 from mskmri.datasets.layouts import holds_only_results
-from mskmri.datasets.tables import raise_problems
+from mskmri.datasets.records import raise_problems
 from mskmri.files import write_csv
 from mskmri.io import formats
 from mskmri.io.volume import Identity
@@ -54,16 +54,18 @@ def check_dataset(
             f"{len(strays)} exams lie among the others, unlabelled and not in the table: {some(strays)}"
         )
     entries = cohort.entries + cohort.unlabelled
-    rows = [_row(entry, cohort.classes) for entry in entries]
-    rows += [{"exam": r.record.exam, "status": "refused", "message": r.reason} for r in cohort.refusals]
-    rows += [
-        {"exam": record.exam, "status": "missing"} for record in cohort.listing.records if not record.image.exists()
-    ]
-    rows += [{"exam": name, "status": "not in the table"} for name in strays]
+    rows = [_row(entry, cohort) for entry in entries]
+    for refusal in cohort.refusals:
+        status = "missing" if refusal.record.fault else "refused"
+        rows.append({"exam": refusal.record.exam, "status": status, "message": refusal.reason})
+    rows += [{"exam": record.exam, "status": "unlabelled"} for record in cohort.listing.unlabelled]
+    rows += [{"exam": name, "status": "not in the table"} for name in strays + cohort.listing.unlisted]
     with folder.writing("exams.csv") as path:
         write_csv(path, _COLUMNS, rows)
     _draw_sheets(folder, cohort, entries)
 
+    if cohort.refusals and not cohort.left_out:
+        cohort.warnings.append("--skip_unusable true leaves out the exams that are missing or cannot be used")
     log.info(cohort.summary())
     if entries:
         log.info(_describe(entries))
@@ -73,9 +75,10 @@ def check_dataset(
     log.info("Nothing would stop or spoil training.")
 
 
-def _row(entry: Entry, classes: Sequence[str]) -> dict[str, Any]:
+def _row(entry: Entry, cohort: Cohort) -> dict[str, Any]:
     record, facts = entry.record, entry.facts
-    label = {"status": "unlabelled"} if record.label is None else {"status": "ok", "label": classes[record.label]}
+    labels = [str(finding.written(own)) for finding, own in zip(cohort.findings, record.labels, strict=False)]
+    label = {"status": "ok", "label": "|".join(labels)} if record.is_labelled else {"status": "unlabelled"}
     names = {
         "exam": record.exam,
         "split": record.split,
@@ -88,9 +91,9 @@ def _row(entry: Entry, classes: Sequence[str]) -> dict[str, Any]:
 
 def _unlisted(cohort: Cohort) -> list[str]:
     """What lies beside the table's exams and looks like them."""
-    if cohort.listing.layout != "table":
+    if cohort.listing.layout != "table" or any(record.study_uid for record in cohort.listing.records):
         return []
-    listed = {record.image for record in cohort.listing.records}
+    listed = {record.image for record in cohort.listing.records + cohort.listing.unlabelled}
     taken = listed | {parent for path in listed for parent in path.parents}
     has_folders = {path.parent for path in listed if path.is_dir()}
     return sorted(
@@ -106,14 +109,16 @@ def _unlisted(cohort: Cohort) -> list[str]:
 def _describe(entries: Sequence[Entry]) -> str:
     rows: list[list] = [["", "least", "median", "most"]]
     for key, (name, unit) in MEASURES.items():
-        if values := [value for entry in entries if (value := getattr(entry.facts, key)) is not None]:
+        if values := [
+            value for e in entries for own in e.facts.each_series if (value := getattr(own, key)) is not None
+        ]:
             rows.append(
                 [name + (unit and f" ({unit.strip()})"), *(f"{v:.4g}" for v in np.percentile(values, [0, 50, 100]))]
             )
     lines = [aligned(rows)]
     if len(entries) <= _LISTED:
         lines += [f"  {entry.record.exam}: series {entry.facts.series}" for entry in entries if entry.facts.series]
-    elif series := Counter(entry.facts.series.split(": ")[-1] for entry in entries if entry.facts.series):
+    elif series := Counter(own.series.split(": ")[-1] for e in entries for own in e.facts.each_series if own.series):
         lines.append(f"Series chosen: {some([f'{name} ({count})' for name, count in series.most_common()], 10)}")
     notes = Counter(note for entry in entries for note in entry.facts.notes)
     return "\n".join(lines + [f"Note, on {count} exams: {note}." for note, count in notes.most_common(10)])
@@ -131,7 +136,7 @@ def _draw_sheets(folder: OutputFolder, cohort: Cohort, entries: Sequence[Entry])
             for i in range(3):
                 image = Image.fromarray(to_bytes(pixels[len(pixels) * (i + 1) // 4].numpy()))
                 sheet.paste(image.resize((_THUMBNAIL, _THUMBNAIL)), (left + i * _THUMBNAIL, top + _CAPTION))
-            row = _row(entry, cohort.classes)
+            row = _row(entry, cohort)
             caption = f"{row['exam'][-48:]}\n{row.get('label', 'unlabelled')}, {row['slices']} slices  {row['series']}"
             ImageDraw.Draw(sheet).text((left + 2, top + 1), caption[:100], fill=255, spacing=1)
         with folder.writing(f"contact_sheet{f'_{page}' if page > 1 else ''}.png") as path:

@@ -7,13 +7,14 @@ from typing import Any
 
 from mskmri.config.workflows import BUNDLES, run_workflow
 from mskmri.console import log
-from mskmri.datasets.phantoms import write_phantoms
+from mskmri.datasets.phantoms import KNEE_FINDINGS, write_phantoms
 from mskmri.files import read_json, shipped
 from mskmri.outputs import OutputFolder
 
 COUNTS = {"knee": (75, 75), "shoulder": (60, 60, 60)}
 SETTINGS: dict[str, dict[str, Any]] = {
     "knee": {"image_size": 96, "epochs": 5, "learning_rate": 1e-4},
+    "study": {"epochs": 12},
     "shoulder": {
         "backbone": "vit_tiny_patch16_224",
         "image_size": 112,
@@ -28,14 +29,21 @@ DISCLAIMER = (
 
 
 def run_demo(folder: Path) -> None:
-    lines = []
+    lines, data = [], {joint: OutputFolder(folder).claim(f"{joint}_phantoms") for joint in BUNDLES}
     for joint, name in BUNDLES.items():
-        data, bundle, results = OutputFolder(folder).claim(f"{joint}_phantoms"), folder / name, folder / f"{joint}_eval"
-        log.info(f"\nDrawing {sum(COUNTS[joint])} {joint} phantoms in {data}")
-        write_phantoms(data, joint, COUNTS[joint])
-        run_workflow(shipped("bundles") / name, "train", dataset_dir=data, output_dir=bundle, **SETTINGS[joint])
-        run_workflow(bundle, "evaluate", dataset_dir=data, output_dir=results)
-        metrics = read_json(results / "metrics.json")
-        lines.append(f"{name}: AUC {metrics['auc']:.3f} on {metrics['n_exams']} unseen phantoms")
-        lines.append(f"  bundle  {bundle}\n  report  {results / 'report.html'}")
+        log.info(f"\nDrawing {sum(COUNTS[joint])} {joint} phantoms in {data[joint]}")
+        write_phantoms(data[joint], joint, COUNTS[joint], findings=joint == "knee")
+        lines += _train(name, [], data[joint], folder / name, folder / f"{joint}_eval", SETTINGS[joint])
+    overlays = [shipped("configs") / f"{name}.json" for name in ("cached", "whole_study")]
+    settings = SETTINGS["study"] | {"findings": ("ACL", *KNEE_FINDINGS)}
+    lines += _train(BUNDLES["knee"], overlays, data["knee"], folder / "knee_study", folder / "study_eval", settings)
     log.info("\n".join(["", *lines, DISCLAIMER]))
+
+
+def _train(name: str, overlays: list[Path], data: Path, bundle: Path, results: Path, settings: dict) -> list[str]:
+    run_workflow(shipped("bundles") / name, "train", overlays, dataset_dir=data, output_dir=bundle, **settings)
+    run_workflow(bundle, "evaluate", dataset_dir=data, output_dir=results, accept="unfamiliar")
+    metrics = read_json(results / "metrics.json")
+    mean = f", the mean of {len(metrics['findings'])} findings," if "findings" in metrics else ""
+    figure = f"{bundle.name}: AUC {metrics['auc']:.3f}{mean} on {metrics['n_exams']} unseen phantoms"
+    return [figure, f"  bundle  {bundle}\n  report  {results / 'report.html'}"]

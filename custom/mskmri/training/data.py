@@ -32,7 +32,7 @@ def frozen_digest(network: ExamClassifier) -> str:
 
 
 class CachedExams(Dataset):
-    """Items have "image" (1, S, H, W), "label", "lengths", "index" and "name", and are read from disk each time.
+    """Items have "image" (1, S, H, W), "label", and what the step needs besides. They are read from disk each time.
 
     Args:
         embeddings: if given, items have the frozen backbone's "maps" in place of an image.
@@ -44,10 +44,16 @@ class CachedExams(Dataset):
 
     def _transform(self, index: int) -> dict[str, Any]:
         entry = self.data[index]
-        item = {"label": entry.record.label, "lengths": entry.facts.lengths, "index": index, "name": entry.record.exam}
-        return item | (
-            {"maps": self.embeddings.maps(entry)} if self.embeddings else {"image": self.cache.pixels(entry)}
-        )
+        item: dict[str, Any] = {
+            "label": entry.record.label,
+            "labels": entry.record.labels,
+            "index": index,
+            "name": entry.record.exam,
+        }
+        item |= {"lengths": entry.facts.lengths, "is_study": bool(entry.facts.parts)}
+        if self.embeddings:
+            return item | {"maps": self.embeddings.maps(entry)}
+        return item | {"image": self.cache.pixels(entry)}
 
 
 class EmbeddingCache:
@@ -115,7 +121,8 @@ class Augmentation:
     """Applies any MONAI transform, of dictionaries or of arrays, to one stack (1, S, H, W) with a given seed."""
 
     def __init__(self, transform: Callable) -> None:
-        self.transform, steps = Compose([transform]), steps_of(transform)
+        self.transform = Compose(transform if isinstance(transform, list) else [transform])
+        steps = steps_of(self.transform)
         self.takes_arrays = any(isinstance(step, Transform) and not isinstance(step, MapTransform) for step in steps)
         if self.takes_arrays and any(isinstance(step, MapTransform) for step in steps):
             raise UserError("augmentation mixes dictionary and array transforms. Use those whose names end in d.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,15 @@ from mskmri.config.settings import Settings
 from mskmri.console import log
 from mskmri.datasets.cache import ExamCache
 from mskmri.datasets.cohort import Cohort, fit_for_training
+from mskmri.datasets.findings import findings_of
 from mskmri.datasets.layouts import list_dataset
 from mskmri.datasets.loading import exam_loader
 from mskmri.errors import UserError
 from mskmri.model import store
 from mskmri.model.building import require_repeatable
-from mskmri.model.decision import OperatingPoint
+from mskmri.model.decision import operating_points
 from mskmri.model.trained import Model
-from mskmri.networks.classifier import ExamClassifier, ModuleClassifier
+from mskmri.networks.classifier import ExamClassifier, ModuleClassifier, for_findings
 from mskmri.networks.speed import Speed
 from mskmri.training.data import Augmentation, CachedExams, EmbeddingCache, ExamBatches, frozen_digest
 from mskmri.training.step import Scores
@@ -41,15 +42,19 @@ class TrainingJob:
         self.augmentation = Augmentation(augmentation) if augmentation else None
         self.source, self.target = Path(settings.bundle_root), Path(settings.output_dir or settings.bundle_root)
         self.earlier = Model.in_bundle(settings.start_from) if settings.start_from else None
-        self.operating_point = OperatingPoint(
-            settings.classes, settings.operating_point, settings.operating_class, settings.target_sensitivity
+        self.findings = findings_of(settings.classes, settings.findings)
+        self.operating_points = operating_points(
+            [finding.classes for finding in self.findings],
+            settings.operating_point,
+            settings.operating_class,
+            settings.target_sensitivity,
         )
         layout: dict[str, Any] = settings.table | {
             "labels": settings.labels,
             "plane": settings.plane,
             "task": settings.task,
         }
-        self.listing = list_dataset(settings.dataset_dir, settings.classes, **layout)
+        self.listing = list_dataset(settings.dataset_dir, self.findings, cache_dir=settings.cache_dir, **layout)
         self.speed = Speed(compile=settings.compile)
 
     @cached_property
@@ -59,12 +64,15 @@ class TrainingJob:
         cache = ExamCache(self.preprocessing, settings.declared("preprocessing"), settings.cache_dir)
         earlier = self.earlier.splits() if self.earlier else {}
         splitting: dict[str, Any] = {"seed": settings.seed, "shares": settings.split_shares, "earlier": earlier}
-        return Cohort(self.listing, cache, settings.classes, accept=settings.accept, **splitting)
+        return Cohort(
+            self.listing, cache, self.findings, accept=settings.accept, skip=settings.skip_unusable, **splitting
+        )
 
     def starting_network(self, module: nn.Module) -> ExamClassifier:
         """`module` as a classifier on the device, with the weights of `start_from` if there are any."""
         self.is_wrapped = not isinstance(module, ExamClassifier)
         network = module if isinstance(module, ExamClassifier) else ModuleClassifier(module, len(self.settings.classes))
+        for_findings(network, [len(finding.classes) for finding in self.findings])
         if self.settings.freeze_backbone and not network.encoders():
             raise UserError("--freeze_backbone needs a network that is built on mskmri.SliceEncoder.")
         if self.earlier:
@@ -114,6 +122,13 @@ class TrainingJob:
         """The newest run's, to resume, or else a new one. A run that is killed early is still the newest."""
         self.listing.checked()
         return distributed.on_first_process(self._choose_folder)
+
+    def start(self, handlers: Sequence[Any]) -> None:
+        """Before the trainer runs."""
+        if not any(getattr(handler, "job", None) is self for handler in handlers):
+            raise UserError(
+                'train#handlers has lost mskmri.Run, which saves the model. Add yours as "+train#handlers".'
+            )
 
     def _choose_folder(self) -> Path:
         store.require_room(self.target, self.source)

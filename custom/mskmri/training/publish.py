@@ -12,7 +12,7 @@ import torch
 from mskmri.config.migration import own_config
 from mskmri.console import command, progress, workflow_command
 from mskmri.datasets.cache import Entry
-from mskmri.datasets.records import SPLITS
+from mskmri.datasets.records import LEFT_OUT, SPLITS, Record
 from mskmri.errors import Cause
 from mskmri.files import file_sha256, read_json, shipped
 from mskmri.model import store
@@ -26,8 +26,8 @@ from mskmri.networks.familiarity import summaries
 from mskmri.spelling import canonical
 from mskmri.training.calibration import fit_calibration
 from mskmri.training.familiarity import fit_familiarity
+from mskmri.training.findings import as_tensor, auc_of, known
 from mskmri.training.job import TrainingJob
-from mskmri.training.validation import auc_of
 
 _MOST_FOR_FAMILIARITY = 1000  # exams; each costs one more pass through the backbone
 _HEADLINE = ("plane", "task", "backbone", "image_size", "freeze_backbone", "epochs", "learning_rate", "seed")
@@ -41,24 +41,29 @@ def finish(job: TrainingJob, scores: torch.Tensor, epochs: Sequence[torch.Tensor
         scores: of the validation exams, in the epoch that was kept.
         epochs: their logits in each epoch that this one was chosen from.
     """
-    cohort, network = job.audit, job.network.eval()
-    val, kept = cohort.part("val"), network.combine(scores.to(network.device)).cpu()
-    labels = torch.tensor([entry.record.label for entry in val])
-    p = p_against_chance(torch.stack([kept, *epochs]).numpy(), labels.numpy(), [entry.group for entry in val])
+    cohort, network, val = job.audit, job.network.eval(), job.audit.part("val")
+    labels, sizes, findings = as_tensor([entry.record.labels for entry in val]), network.sizes, []
+    tried = torch.stack([network.combine(scores.to(network.device)).cpu(), *epochs])
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        validation = validation_summary(_calibrate(job, scores, labels), labels, p)
+        logits = _final_logits(job, scores, labels)
         _fit_familiarity(job)
-    calibration = {key: value.tolist() for key, value in network.calibration.state_dict().items()}
-    decision = job.operating_point.fit(*validation.arrays())
-    description = _description(
-        job, Finding(job.settings.finding, cohort.classes, decision, calibration, validation), training
-    )
-    return Model(description, None, _dataset(job), [_split_row(entry, cohort.classes) for entry in cohort.entries])
+    for i, (own, classes, rows) in enumerate(known(torch.cat([logits[None], tried]), labels, sizes)):
+        p = p_against_chance(own[1:].numpy(), classes.numpy(), [val[row].group for row in rows])
+        calibration = fit_calibration(own[0], classes)
+        network.calibrations()[i].load_state_dict(calibration.state_dict())
+        validation = validation_summary(calibration(own[0]), classes, p)
+        values = {key: value.tolist() for key, value in calibration.state_dict().items()}
+        name = job.findings[i].column if len(sizes) > 1 else job.settings.finding
+        decision = job.operating_points[i].fit(*validation.arrays())
+        findings.append(Finding(str(name), job.findings[i].classes, decision, values, validation))
+    split = [_split_row(job, entry.record, entry.facts.fingerprints) for entry in cohort.entries]
+    split += [_split_row(job, record, []) | {"split": LEFT_OUT, "reason": why} for record, why in cohort.left_out]
+    return Model(_description(job, findings, training), None, _dataset(job), split)
 
 
 def save(job: TrainingJob, model: Model, *, may_replace: bool) -> Path:
     """Into the job's target or, if a model there must stay, into the run's folder. Returns which."""
-    may_replace = may_replace and (model.finding.is_proven or Cause.UNPROVEN in job.settings.accept)
+    may_replace = may_replace and (model.is_proven or Cause.UNPROVEN in job.settings.accept)
     with store.locked(job.target):
         target = job.folder / "bundle" if not may_replace and (job.target / "models/model.pt").exists() else job.target
         is_template = target.resolve().parent == shipped("bundles").resolve()  # `mskmri init` copies its configs
@@ -75,15 +80,13 @@ def _inputs(job: TrainingJob, entry: Entry) -> tuple[torch.Tensor, torch.Tensor,
     return slices, maps, lengths
 
 
-def _calibrate(job: TrainingJob, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+def _final_logits(job: TrainingJob, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Of the validation exams, as inference would give them before calibration."""
     network = job.network
     if network.flips or job.settings.precision or network.device.type == "cuda":  # validation had no flips, fewer bits
         scores = torch.cat([network.averaged_scores(*_inputs(job, entry)) for entry in job.audit.part("val")])
-    network.fit_combination(scores.cpu(), labels)
-    logits = network.combine(scores.to(network.device)).cpu()
-    calibration = fit_calibration(logits, labels)
-    network.calibration.load_state_dict(calibration.state_dict())
-    return calibration(logits)
+    network.fit_combination(scores.cpu(), labels[:, 0].round().long())
+    return network.combine(scores.to(network.device)).cpu()
 
 
 def _fit_familiarity(job: TrainingJob) -> None:
@@ -95,25 +98,29 @@ def _fit_familiarity(job: TrainingJob) -> None:
     job.network.familiarity = familiarity.to(job.network.device)
 
 
-def _description(job: TrainingJob, finding: Finding, training: Training) -> Description:
+def _description(job: TrainingJob, findings: list[Finding], training: Training) -> Description:
     cohort, earlier, declared = job.audit, job.earlier, job.settings.declared
     training.exams = {split: cohort.counts(split) for split in SPLITS}
     training.patients = {split: len({entry.record.group for entry in cohort.part(split)}) for split in SPLITS}
     training.started_from = earlier.version if earlier else None
     exams = cohort.part("train")
-    profile = profile_of([entry.facts for entry in exams], earlier.description.profile if earlier else {})
+    profile = profile_of(
+        [own for e in exams for own in e.facts.each_series], earlier.description.profile if earlier else {}
+    )
     network, meta = without_downloads(declared("network_def")), read_json(job.source / "configs/metadata.json")
     settings = {key: declared(key) for key in _HEADLINE} | {"batch_size": job.batches.batch_size}
     for key in ("loss", "optimizer"):
         settings[key] = component_name(job.settings.recipe[key])
     if job.is_wrapped:
         settings["backbone"] = component_name(network)
-        network = {"_target_": "mskmri.ModuleClassifier", "module": network, "num_classes": len(finding.classes)}
-    seen = {split: {entry.facts.fingerprint for entry in cohort.part(split)} for split in ("train", "val")}
+        network = {"_target_": "mskmri.ModuleClassifier", "module": network, "num_classes": job.network.num_classes}
+    if len(findings) > 1:
+        network = {"_target_": "mskmri.for_findings", "network": network, "sizes": job.network.sizes}
+    seen = {split: {own for e in cohort.part(split) for own in e.facts.fingerprints} for split in ("train", "val")}
     description = Description(
         name=meta["name"],
         version=meta["version"],
-        findings=[finding],
+        findings=findings,
         settings=settings,
         network=network,
         preprocessing=declared("preprocessing"),
@@ -130,10 +137,10 @@ def _description(job: TrainingJob, finding: Finding, training: Training) -> Desc
     return description
 
 
-def _split_row(entry: Entry, classes: Sequence[str]) -> dict[str, Any]:
-    record = entry.record
+def _split_row(job: TrainingJob, record: Record, fingerprints: Sequence[str]) -> dict[str, Any]:
     names = {"exam": record.exam, "series": record.series, "patient_id": record.patient, "split": record.split}
-    return names | {"label": classes[record.label or 0], "fingerprint": entry.facts.fingerprint}
+    labels = [str(finding.written(label)) for finding, label in zip(job.findings, record.labels, strict=True)]
+    return names | {"label": "|".join(labels), "fingerprint": " ".join(fingerprints)}
 
 
 def _dataset(job: TrainingJob) -> dict[str, Any]:
@@ -148,24 +155,33 @@ def _dataset(job: TrainingJob) -> dict[str, Any]:
 
 
 def closing_message(job: TrainingJob, model: Model, bundle: Path) -> str:
-    cohort, finding, source = job.audit, model.finding, Path(job.listing.source or "")
-    data: list[object] = ["--dataset_dir", source if source.is_dir() else source.parent]
-    data += ["--labels", source.name] if job.listing.layout == "table" and source.name != "labels.csv" else []
+    cohort, source = job.audit, Path(job.listing.source or "")
+    data: list[object] = ["--dataset_dir", job.settings.dataset_dir or source.parent]
+    data += ["--labels", job.settings.labels if job.settings.dataset_dir else source.name] * bool(job.settings.labels)
     data += [] if cohort.part("test") else ["--split", "val"]
     data += ["--accept", ",".join(sorted(cohort.accepted))] if cohort.accepted else []
-    lines = [f"\nSaved epoch {model.description.training.best_epoch} in {bundle / 'models'}.", verdict(finding)]
-    lines.append(f"Its reports call the finding: {finding.name}. Training takes another name as --finding.")
+    lines = [f"\nSaved epoch {model.description.training.best_epoch} in {bundle / 'models'}.", verdicts(model)]
+    if len(model.findings) == 1:
+        lines.append(f"Its reports call the finding: {model.finding.name}. Training takes another name as --finding.")
+    if cohort.left_out:
+        lines.append(f"{len(cohort.left_out)} exams were left out. {bundle / 'models/split.csv'} has the reasons.")
     if store.earlier_models(bundle):
         lines.append(f"Earlier models are kept in {bundle / 'models/previous'}.")
     commands = [workflow_command(bundle, "evaluate", *data, "--output_dir", "eval")]
-    if finding.is_proven:
+    if model.is_proven:
         commands.append(workflow_command(bundle, "inference", "--dataset_dir", "EXAMS", "--output_dir", "predictions"))
         commands.append(command("mskmri", "export", bundle))
     return "\n".join([*lines, "\n  ".join(["Next:", *commands])])
 
 
-def verdict(finding: Finding) -> str:
+def verdicts(model: Model) -> str:
     """What validation says of a model, with the counts behind it."""
+    if len(model.findings) == 1:
+        return _verdict(model.finding)
+    return "\n".join(f"{finding.name}: {_verdict(finding)}" for finding in model.findings)
+
+
+def _verdict(finding: Finding) -> str:
     probabilities, labels = finding.validation.arrays()
     called, lines = finding.decision(probabilities), []
     if finding.is_proven:

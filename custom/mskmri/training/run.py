@@ -64,7 +64,7 @@ class Run:
         """Hashes of what a resumed run must share with its beginning."""
         job, free = self.job, [*keys_kept(Kept.FREE), "step"]
         settings = {key: value for key, value in job.settings.recipe.items() if key not in free} | {
-            "dataset": [(e.facts.fingerprint, e.record.label, e.record.split) for e in job.audit.entries],
+            "dataset": [(e.facts.fingerprint, *e.record.labels, e.record.split) for e in job.audit.entries],
             "batch_size": job.batches.batch_size,
             "pretrained": job.backbone_digest,
             "start_from": job.earlier.identity if job.earlier else None,
@@ -92,6 +92,8 @@ class Run:
             self._best = distributed.on_first_process(lambda: _read(self._best_file()))
         network.load_state_dict(network.state_dict() | state["weights"])
         self.step.scaler.load_state_dict(state["scaler"] or self.step.scaler.state_dict())
+        if self.step.average:
+            self.step.average.other = [tensor.to(network.device) for tensor in state["unaveraged"]]
         if self.lr_scheduler:
             with warnings.catch_warnings(action="ignore"):  # about stepping the schedule before the optimiser
                 for _ in self.history:  # replayed, because --epochs may have grown
@@ -159,6 +161,7 @@ class Run:
             _write(self._best_file(), self._best)
         state = {"history": self.history, "best_epoch": self.best_epoch, "validations": self._validations}
         state |= {"settings": self._settings, "weights": weights, "scaler": self.step.scaler.state_dict()}
+        state["unaveraged"] = self.step.average.other if self.step.average else []
         _write(self.job.folder / "last.pt", state | {"optimizer": engine.optimizer.state_dict()["state"]})
         if self.best_epoch == engine.state.epoch and distributed.rank() == 0:
             outdated.unlink(missing_ok=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,8 @@ from torch import nn
 
 from mskmri.networks.classifier import ExamClassifier
 from mskmri.networks.speed import slices_that_fit, uses_exam_statistics
+from mskmri.training.average import WeightAverage
+from mskmri.training.findings import FindingsLoss, as_classes, as_tensor
 
 if TYPE_CHECKING:
     from mskmri.training.job import TrainingJob
@@ -56,30 +59,28 @@ def autocast(device: torch.device, precision: torch.dtype | None) -> Any:
     return nullcontext() if precision in (None, torch.float32) else torch.autocast(device.type, precision)
 
 
-def summed_loss(loss: Callable, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """The mean over exams of the sum over a network's P outputs."""
-    return loss(scores.flatten(0, 1), labels[:, None].expand(scores.shape[:2]).flatten()).mean() * scores.shape[1]
-
-
 def pack(batch: Batch, device: torch.device, augment: Callable | None = None) -> tuple[torch.Tensor, ...]:
-    """The exams' slices or maps one after another, their labels, and their lengths, which stay on the CPU."""
+    """The exams' slices or maps one after another, and their labels and lengths, which stay on the CPU."""
     stacks, lengths = [], []
     for item in batch:
         if "maps" in item:
             planes = item["maps"].to(device, non_blocking=True).split(item["lengths"])
         else:
             planes = item["image"].to(device, non_blocking=True).float().split(item["lengths"], dim=1)
-            planes = [(augment(plane, item) if augment else plane).transpose(0, 1) for plane in planes]
+            planes = [augment(plane, item, i) for i, plane in enumerate(planes)] if augment else planes
+            planes = [plane.transpose(0, 1) for plane in planes]
+        planes = [plane for i, plane in enumerate(planes) if i not in item.get("dropped", ())]
         stacks += planes
         lengths.append([len(plane) for plane in planes])
-    labels = torch.tensor([item["label"] for item in batch]).to(device, non_blocking=True)
-    return torch.cat(stacks) if len(stacks) > 1 else stacks[0], labels, torch.tensor(lengths)
+    padded = [own + [0] * (max(map(len, lengths)) - len(own)) for own in lengths]
+    labels = as_tensor([item["labels"] for item in batch])
+    return torch.cat(stacks) if len(stacks) > 1 else stacks[0], labels, torch.tensor(padded)
 
 
 def hand_over(engine: Workflow, batch: Batch, logits: torch.Tensor, labels: torch.Tensor, **shared: Any) -> list[dict]:
     """Give the engine a dictionary for each exam, as MONAI's own steps do after decollating."""
-    engine.state.output = []
-    for item, pred, label in zip(batch, logits.detach().float(), labels, strict=True):
+    engine.state.output, classes = [], as_classes(labels).squeeze(1).to(logits.device, non_blocking=True)
+    for item, pred, label in zip(batch, logits.detach().float(), classes, strict=True):
         meta = {"filename_or_obj": item["name"]}
         image = MetaTensor(item.get("image", torch.empty(0)), meta=meta)
         engine.state.output.append({"image": image, "image_meta_dict": meta, "pred": pred, "label": label, **shared})
@@ -98,9 +99,27 @@ class PackedStep:
     def __init__(self, job: TrainingJob) -> None:
         self.job, self.precision, self.slices_per_pass = job, job.settings.precision, job.settings.slices_per_pass
         self.scaler = torch.amp.GradScaler(enabled=self.precision == torch.float16)
+        self.loss: FindingsLoss | None = None
+
+    @cached_property
+    def average(self) -> WeightAverage | None:
+        decay = self.job.settings.average_weights
+        return WeightAverage(self.job.network, decay) if decay else None
 
     def __call__(self, engine: SupervisedTrainer, batch: Batch) -> list[dict]:
+        place = (engine.state.iteration - 1) % len(self.job.batches)
+        if self.average and place == 0:
+            self.average.swap()
+        output = self._update(engine, [item | {"dropped": self._dropped(item)} for item in batch])
+        if self.average:
+            self.average.update(engine.state.iteration)
+            if place == len(self.job.batches) - 1:
+                self.average.swap()
+        return output
+
+    def _update(self, engine: SupervisedTrainer, batch: Batch) -> list[dict]:
         device, network = engine.state.device, self.job.network
+        self.loss = self.loss or FindingsLoss(engine.loss_function, network.sizes, device)
         weight = self.job.batches.exam_weight(engine.state.iteration)
         if self.slices_per_pass is None:
             with autocast(device, self.precision):
@@ -114,19 +133,38 @@ class PackedStep:
             with getattr(engine.network, "no_sync", nullcontext)() if exams is not passes[-1] else nullcontext():
                 with autocast(device, self.precision):
                     scores = engine.inferer(packed, engine.network, lengths).float()
-                loss = summed_loss(engine.loss_function, scores, labels) * len(exams)
+                loss = self.loss(scores, labels) * len(exams)
                 self.scaler.scale(loss * weight).backward()
             results.append((network.combine(scores.detach()), labels, loss.detach()[None]))
         engine.fire_event(IterationEvents.BACKWARD_COMPLETED)
-        self.scaler.step(engine.optimizer)
+        with self._warming_up(engine):
+            self.scaler.step(engine.optimizer)
         self.scaler.update()
         logits, labels, losses = map(torch.cat, zip(*results, strict=True))
         return hand_over(engine, batch, logits, labels, loss=losses.sum() / len(batch), counts=weight > 0)
 
-    def _augment(self, stack: torch.Tensor, item: dict[str, Any]) -> torch.Tensor:
+    @contextmanager
+    def _warming_up(self, engine: SupervisedTrainer) -> Iterator[None]:
+        """For the first `warm_up` epochs, the learning rates rise in a line to what the schedule gives."""
+        updates, groups = (self.job.settings.warm_up or 0) * len(self.job.batches), engine.optimizer.param_groups
+        rates = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] *= min(1, engine.state.iteration / max(1, updates))
+        yield
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
+
+    def _dropped(self, item: dict[str, Any]) -> list[int]:
+        """The series that this exam goes without in this epoch. It always keeps one."""
+        if not (item["is_study"] and self.job.settings.series_dropout):
+            return []
+        draws = self.job.batches.random(3, item["index"]).random(len(item["lengths"]))
+        return [i for i, draw in enumerate(draws) if draw < min(self.job.settings.series_dropout, draws.max())]
+
+    def _augment(self, stack: torch.Tensor, item: dict[str, Any], series: int) -> torch.Tensor:
         """Drawn from the seed, the epoch and the exam, whichever process has it."""
         assert self.job.augmentation is not None
-        return self.job.augmentation(stack, int(self.job.batches.random(2, item["index"]).integers(2**31)))
+        return self.job.augmentation(stack, int(self.job.batches.random(2, item["index"], series).integers(2**31)))
 
     @staticmethod
     def _passes(batch: Batch, limit: int) -> Iterator[Batch]:

@@ -64,13 +64,38 @@ class RandSliceAugment(Randomizable, Transform):
         return torch.add(offset, stack, alpha=(1 + sharper) * gain, out=stack).clamp_(low, high)
 
 
-class RandSliceAugmentd(Randomizable, MapTransform):
-    """Dictionary form of `RandSliceAugment`."""
+class RandSampleSlices(Randomizable, Transform):
+    """Keep at most `count` slices of (1, S, H, W), one from each of that many equal stretches, in their order."""
 
-    def __init__(self, keys: str = "image", **ranges: float) -> None:
+    def __init__(self, count: int = 24) -> None:
+        self.count = count
+
+    def __call__(self, image: torch.Tensor) -> torch.Tensor:
+        if image.shape[1] <= self.count:
+            return image
+        edges = np.arange(self.count + 1) * image.shape[1] // self.count
+        return torch.stack([image[:, i] for i in self.R.randint(edges[:-1], edges[1:])], dim=1)
+
+
+class _RandOnKeys(Randomizable, MapTransform):
+    kind: type
+
+    def __init__(self, keys: str = "image", **options: float) -> None:
         MapTransform.__init__(self, keys)
-        self.transform = RandSliceAugment(**ranges)
+        self.transform = self.kind(**options)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         self.transform.R = self.R
         return dict(data) | {key: self.transform(data[key]) for key in self.key_iterator(data)}
+
+
+class RandSliceAugmentd(_RandOnKeys):
+    """Dictionary form of `RandSliceAugment`."""
+
+    kind = RandSliceAugment
+
+
+class RandSampleSlicesd(_RandOnKeys):
+    """Dictionary form of `RandSampleSlices`."""
+
+    kind = RandSampleSlices

@@ -14,6 +14,7 @@ from mskmri.errors import UserError
 from mskmri.io.exam import read_exam
 from mskmri.io.geometry import PLANES, check_plane
 from mskmri.io.series.choice import SeriesRules
+from mskmri.io.study import paths_of, read_study
 
 
 class LoadImageExamd(MapTransform):
@@ -46,6 +47,24 @@ class LoadImageExamd(MapTransform):
             choice: dict[str, Any] = {name: item.get(name) for name in ("series", "side", "files")}
             item[key] = self.read(item[key], self.plane, **choice)
         return item
+
+
+class LoadImageStudyd(MapTransform):
+    """Load every usable series of a study. It returns an item for each, and `Compose` applies what follows to each.
+
+    Args:
+        plane: in which to slice a near-isotropic volume that has no DICOM headers.
+    """
+
+    paths = staticmethod(paths_of)
+
+    def __init__(self, keys: KeysCollection, *, plane: str, rules: Mapping[str, Any] | None = None) -> None:
+        super().__init__(keys)
+        self.read = partial(read_study, plane=check_plane(plane), rules=SeriesRules(**(rules or {})))
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> list[dict[Hashable, Any]]:
+        choice: dict[str, Any] = {name: data.get(name) for name in ("series", "side", "files")}
+        return [{**data, self.keys[0]: image} for image in self.read(data[self.keys[0]], **choice)]
 
 
 class LoadImagePlanesd(MapTransform):

@@ -13,18 +13,19 @@ import torch.nn.functional as F
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import MapTransform, Transform
+from nibabel.affines import from_matvec
 
-from mskmri.errors import UserError
+from mskmri.errors import Cause, Objection, UserError
 from mskmri.io import geometry
 from mskmri.io.volume import ExamInfo, Grid
 
 MAX_SLICES = 1024
+_MIDDLE_MM = 20  # nearer to the scanner's midline, a joint's position says nothing of its side
 
 
 def _with(voxels: torch.Tensor, affine: np.ndarray | torch.Tensor, info: ExamInfo | None) -> MetaTensor:
-    return MetaTensor(
-        voxels, affine=torch.as_tensor(affine), meta={} if info is None else {"exam": replace(info, is_as_read=False)}
-    )
+    meta = {"original_channel_dim": 0} | ({"exam": replace(info, is_as_read=False)} if info else {})
+    return MetaTensor(voxels, affine=torch.as_tensor(affine), meta=meta)
 
 
 def _parts(image: torch.Tensor) -> tuple[torch.Tensor, np.ndarray, ExamInfo | None]:
@@ -45,20 +46,22 @@ class OrientSlices(Transform):
     Nothing is interpolated, and an array without geometry stays as it was read.
 
     Args:
-        plane: by default, the one that the exam was loaded for.
+        plane: by default, and for each series of a whole study, the one that it was loaded for.
+        mirror: show a left joint as if it were a right one, so that medial and lateral lie the same way in all.
 
     Raises:
         UserError: thick slices of another plane, or more than `MAX_SLICES`.
     """
 
-    def __init__(self, plane: str | None = None) -> None:
-        self.plane = plane and geometry.check_plane(plane)
+    def __init__(self, plane: str | None = None, mirror: bool = False) -> None:
+        self.plane, self.mirror = plane and geometry.check_plane(plane), mirror
 
     def __call__(self, image: torch.Tensor) -> MetaTensor:
         tensor, affine, info = _parts(image)
         voxels = tensor.reshape(tensor.shape[-3:]).cpu().numpy()
         info = replace(info or ExamInfo())
-        info.grid, plane = info.grid or Grid(voxels.shape, affine), self.plane or info.plane
+        info.grid = info.grid or Grid(voxels.shape, affine)
+        plane = info.plane if info.left_out is not None else self.plane or info.plane
         if not info.has_geometry:
             display, info.slice_axis = np.eye(3), 0
         elif plane is None:
@@ -75,7 +78,43 @@ class OrientSlices(Transform):
             raise UserError(f"it has {len(voxels)} slices, past the limit of {MAX_SLICES}. Crop it to the joint.")
         stack = np.array(voxels, dtype=np.float32, order="C")
         info.display, info.fingerprint = Grid(stack.shape, affine), fingerprint(stack)
-        return _with(torch.from_numpy(stack)[None], affine, info)
+        oriented = torch.from_numpy(stack)[None]
+        if self.mirror and plane and _is_left(info):
+            axis, flip = 0 if plane == "sagittal" else 2, np.eye(4)
+            flip[axis, axis], flip[axis, 3] = -1, stack.shape[axis] - 1
+            oriented, affine = oriented.flip(axis + 1), affine @ flip
+        return _with(oriented, affine, info)
+
+
+def _is_left(info: ExamInfo) -> bool:
+    """By the headers or the table, or else by where it lay. An array of no stated side is taken as it is."""
+    if info.identity.side or not (info.has_geometry and info.grid):
+        return info.identity.side == "left"
+    x = geometry.centre_of(info.grid.affine, info.grid.shape)[0]
+    if abs(x) < _MIDDLE_MM:
+        text = "nothing tells whether it is a left or a right joint, which this model must know; a side column does"
+        info.objections = [*info.objections, Objection(Cause.NO_ORIENTATION, text)]
+        return False
+    info.notes = [*info.notes, f"no side is stated, and it is taken as {'left' if x < 0 else 'right'} by its position"]
+    return x < 0
+
+
+class AverageSlices(Transform):
+    """Average thin slices into slabs of about `thickness` millimetres. Thick slices and arrays stay as they are."""
+
+    def __init__(self, thickness: float = 3.0) -> None:
+        self.thickness = thickness
+
+    def __call__(self, image: torch.Tensor) -> MetaTensor:
+        tensor, affine, info = _parts(image)
+        count = min(tensor.shape[1], int(self.thickness / geometry.spacings(affine)[0] + 0.49))
+        if count < 2 or (info and not info.has_geometry):
+            return _with(tensor, affine, info)
+        slabs, spare = divmod(tensor.shape[1], count)
+        to_old = np.diag([float(count), 1, 1, 1])
+        to_old[0, 3] = spare // 2 + (count - 1) / 2
+        tensor = tensor[:, spare // 2 : spare // 2 + slabs * count].unflatten(1, (slabs, count)).mean(dim=2)
+        return _with(tensor, affine @ to_old, info)
 
 
 class ScaleExamIntensity(Transform):
@@ -96,17 +135,28 @@ class ScaleExamIntensity(Transform):
 
 
 class ResizeSlices(Transform):
-    """Fit each slice into `size` x `size`, keeping its proportions in millimetres, centred on background."""
+    """Fit each slice into `size` x `size`, keeping its proportions in millimetres, centred on background.
 
-    def __init__(self, size: int, mode: str = "bicubic") -> None:
-        self.size, self.mode = size, mode
+    Args:
+        field_of_view: the millimetres that `size` spans, about the slice's centre. By default, and in an array that
+            has no geometry, the whole slice.
+    """
+
+    def __init__(self, size: int, mode: str = "bicubic", field_of_view: float | None = None) -> None:
+        self.size, self.mode, self.field_of_view = size, mode, field_of_view
 
     def __call__(self, image: torch.Tensor) -> MetaTensor:
         tensor, affine, info = _parts(image)
-        old, low, high = np.array(tensor.shape[-2:]), min(0, tensor.min().item()), max(1, tensor.max().item())
-        extent = old * geometry.spacings(affine)[1:]
+        low, high, spacing = min(0, tensor.min().item()), max(1, tensor.max().item()), geometry.spacings(affine)[1:]
+        field = self.field_of_view if info is None or info.has_geometry else None
+        if field:
+            top, left = margins = np.maximum(0, (tensor.shape[-2:] - field / spacing) // 2).astype(int)
+            tensor = tensor[..., top : tensor.shape[-2] - top, left : tensor.shape[-1] - left]
+            affine = affine @ from_matvec(np.eye(3), [0, *margins])
+        old = np.array(tensor.shape[-2:])
+        extent = old * spacing
         # The small offset keeps an exact half from rounding differently after a header's loss of precision.
-        new = np.maximum(1, np.floor(self.size * extent / extent.max() + 0.5013)).astype(int)
+        new = np.maximum(1, np.floor(self.size * extent / (field or extent.max()) + 0.5013)).astype(int)
         if (new != old).any():
             tensor = F.interpolate(tensor, new.tolist(), mode=self.mode, antialias=True).clamp_(low, high)
         top, left = before = (self.size - new) // 2
@@ -129,9 +179,17 @@ class _OnKeys(MapTransform):
 class OrientSlicesd(_OnKeys):
     """Dictionary form of `OrientSlices`."""
 
-    def __init__(self, keys: KeysCollection, *, plane: str | None = None) -> None:
+    def __init__(self, keys: KeysCollection, *, plane: str | None = None, mirror: bool = False) -> None:
         super().__init__(keys)
-        self.transform = OrientSlices(plane)
+        self.transform = OrientSlices(plane, mirror)
+
+
+class AverageSlicesd(_OnKeys):
+    """Dictionary form of `AverageSlices`."""
+
+    def __init__(self, keys: KeysCollection, *, thickness: float = 3.0) -> None:
+        super().__init__(keys)
+        self.transform = AverageSlices(thickness)
 
 
 class ScaleExamIntensityd(_OnKeys):
@@ -145,9 +203,11 @@ class ScaleExamIntensityd(_OnKeys):
 class ResizeSlicesd(_OnKeys):
     """Dictionary form of `ResizeSlices`."""
 
-    def __init__(self, keys: KeysCollection, *, size: int, mode: str = "bicubic") -> None:
+    def __init__(
+        self, keys: KeysCollection, *, size: int, mode: str = "bicubic", field_of_view: float | None = None
+    ) -> None:
         super().__init__(keys)
-        self.transform = ResizeSlices(size, mode)
+        self.transform = ResizeSlices(size, mode, field_of_view)
 
 
 class JoinPlanesd(MapTransform):

@@ -27,7 +27,8 @@ from monailabel.interfaces.datastore import Datastore
 from mskmri.apps.label.dicomweb import DicomWebSource
 from mskmri.apps.label.migration import migrate
 from mskmri.apps.label.sources import FolderSource, Memory, stem_of
-from mskmri.datasets.records import Labels, Record
+from mskmri.datasets.findings import Labels
+from mskmri.datasets.records import Record
 from mskmri.errors import UserError
 from mskmri.files import digest, read_json, replacing, write_json
 from mskmri.io.exam import read_exam
@@ -152,7 +153,9 @@ class ExamDatastore(Datastore):
         )
         for loader in [] if path.exists() else loaders:
             with suppress(UserError), replacing(path, durable=False) as scratch:
-                image = next(value for value in loader(record.as_item()).values() if hasattr(value, "affine"))
+                loaded = loader(record.as_item())
+                item = loaded[0] if isinstance(loaded, list) else loaded  # a whole study's first series
+                image = next(value for value in item.values() if hasattr(value, "affine"))
                 nibabel.save(nifti_image(image[0].numpy(), image.affine.numpy()), scratch)
                 break
         return str(path if path.exists() else record.image)
@@ -190,7 +193,9 @@ class ExamDatastore(Datastore):
 
     def _class_in(self, content: Any) -> str:
         """The class that a label names: as {"label": name or number}, as just that value, or as infer's answer."""
-        value, models = content, self.models
+        value, models = content, [model for model in self.models if len(model.findings) == 1]
+        if not models:
+            self._findings_in({"findings": None})
         if isinstance(content, dict):
             value = next((content[key] for key in ("label", "class", "predicted") if key in content), None)
             if value is None and isinstance(scores := content.get("prediction"), list) and scores:
@@ -200,6 +205,16 @@ class ExamDatastore(Datastore):
             known = " or ".join(dict.fromkeys(name for model in models for name in model.classes))
             raise UserError(f'a label is a JSON file such as {{"label": "{models[0].classes[-1]}"}}, naming {known}.')
         return names.pop()
+
+    def _findings_in(self, content: dict[str, Any]) -> dict[str, str | float]:
+        """From {"findings": {name: class}}, where "?" or null is unknown, or from infer's answer."""
+        columns = {str(own.column): own for model in self.models for own in model.label_columns if own.column}
+        given = content["findings"] if isinstance(content["findings"], dict) else {}
+        if not given or given.keys() - columns.keys():
+            known = ", ".join(columns) or "none"
+            raise UserError(f'a label is such as {{"findings": {{"NAME": "CLASS"}}}}. The findings are: {known}.')
+        given = {name: own.get("predicted") if isinstance(own, dict) else own for name, own in given.items()}
+        return {name: columns[name].written(columns[name]("" if own is None else own)) for name, own in given.items()}
 
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
         self._fetched(image_id)
@@ -215,7 +230,12 @@ class ExamDatastore(Datastore):
                 content = read_json(file) if file.stat().st_size < _MAX_LABEL_BYTES else None
             given = self.get_label_info(id, FINAL) | label_info | (content if isinstance(content, dict) else {})
             info |= {key: given[key] for key in ("patient_id", "series") if key in given}  # a correction keeps them
-            info["class"] = self._class_in(content)
+            stored = self.get_label_info(id, FINAL)
+            info |= {"class": stored.get("class"), "findings": stored.get("findings", {})}
+            if isinstance(content, dict) and "findings" in content:
+                info["findings"] |= self._findings_in(content)
+            else:
+                info["class"] = self._class_in(content)
         with replacing(self._path(id, tag + info["suffix"])) as scratch:
             shutil.copyfile(file, scratch)
         write_json(self._path(id, f"{tag}.info"), info)
@@ -227,7 +247,7 @@ class ExamDatastore(Datastore):
     def update_label_info(self, label_id: str, label_tag: str, info: dict[str, Any]) -> None:
         if not (stored := self.get_label_info(label_id, label_tag)):
             raise UserError(f"{label_id} has no {_tag(label_tag)} label.")
-        own = {key: stored[key] for key in ("class", "suffix", "side") if key in stored}
+        own = {key: stored[key] for key in ("class", "findings", "suffix", "side") if key in stored}
         write_json(self._path(self._id(label_id), f"{_tag(label_tag)}.info"), stored | info | own)
 
     def get_label_uri(self, label_id: str, label_tag: str) -> str:
@@ -261,8 +281,11 @@ class ExamDatastore(Datastore):
     def datalist(self) -> list[dict[str, Any]]:
         """The labelled exams, as a datalist that the bundles train on."""
         self.refresh()
-        labels = {id: self.get_label_info(id, FINAL)["class"] for id in self.get_labeled_images()}
-        return [self.record(id).as_row([]) | {"label": label} for id, label in labels.items()]
+        labels = {id: self.get_label_info(id, FINAL) for id in self.get_labeled_images()}
+        return [
+            info.get("findings", {}) | self.record(id).as_row() | {"label": info["class"]}
+            for id, info in labels.items()
+        ]
 
     def get_dataset_archive(self, limit_cases: int | None) -> str:
         rows = self.datalist()[:limit_cases]

@@ -34,8 +34,11 @@ class ExamLabelApp(MONAILabelApp):
         planes = {model.plane for model in models}
         plane = planes.pop() if len(planes) == 1 else None
         columns = parsed("columns", self.conf["overrides"].get("columns"))
+        whole_study = any(model.description.reads_whole_study for model in models)
         is_remote = self.studies.startswith(("http://", "https://"))
-        source = DicomWebSource(self.studies) if is_remote else FolderSource(Path(self.studies), plane, columns)
+        source = (
+            DicomWebSource(self.studies) if is_remote else FolderSource(Path(self.studies), plane, columns, whole_study)
+        )
         return ExamDatastore(source, Path(self.conf["labels_dir"] or source.labels_dir), models)
 
     def init_infers(self) -> dict[str, Any]:

@@ -82,14 +82,17 @@ def sides_in(record: Record) -> list[str]:
 class FolderSource:
     """An exam's id is its path less the suffix. A `labels.csv` in the folder supplies patient ids and series."""
 
-    def __init__(self, folder: Path, plane: str | None, columns: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, folder: Path, plane: str | None, columns: dict[str, str] | None = None, whole_study: bool = False
+    ) -> None:
         self.folder, self.name, self.labels_dir = folder, folder.name, folder / "labels"
-        self.plane, self.columns = plane, columns
+        self.plane, self.columns, self.whole_study = plane, columns, whole_study
 
     def exams(self, memory: Memory, anew: bool = True) -> dict[str, Exam]:
         found: list[Found] = []
         with suppress(UserError):  # an empty folder, to which exams will be uploaded
-            found = [exam for exam in find_exams(self.folder, self.plane) if exam.path != self.labels_dir]
+            found = find_exams(self.folder, self.plane, whole_study=self.whole_study)
+        found = [exam for exam in found if exam.path != self.labels_dir]
         table = find_table(self.folder, None)
         rows = list_unlabelled(table, (), columns=self.columns).records if table else []
         by_place = {(row.image.resolve(), row.study_uid if row.files else None): row for row in rows}

@@ -16,8 +16,10 @@ from monailabel.interfaces.tasks.strategy import Strategy
 from scipy.stats import entropy
 
 from mskmri.apps.label.datastore import ExamDatastore
+from mskmri.datasets.findings import output_names
 from mskmri.datasets.records import Record
 from mskmri.errors import Cause, UserError
+from mskmri.inference.explain.explainer import Explanation
 from mskmri.inference.predict import Prediction
 from mskmri.inference.runtime import bundle_and_file, open_model
 from mskmri.interface import LoadedModel, load
@@ -52,14 +54,14 @@ class LiveBundle:
         with self._lock:
             if (stamp := self._written()) != self._stamp:
                 model = Model.in_bundle(self.folder)
-                if (model.version, model.finding) != (self._model.version, self._model.finding):
+                if (model.version, model.findings) != (self._model.version, self._model.findings):
                     self._model, self._served, self._file = model, None, None  # an export is of the earlier weights
                 self._stamp = stamp
             return self._model
 
     @property
     def can_score(self) -> bool:
-        return self.model.is_trained and (self.model.finding.is_proven or Cause.UNPROVEN in self.accept)
+        return self.model.is_trained and (self.model.is_proven or Cause.UNPROVEN in self.accept)
 
     def predict(self, record: Record, explain: bool = False) -> tuple[list[Prediction], Model]:
         with self._lock:
@@ -74,7 +76,12 @@ class Classify(InferTask):
 
     def __init__(self, bundle: LiveBundle) -> None:
         self.bundle = bundle
-        super().__init__(InferType.CLASSIFICATION, bundle.model.classes, 3, "The exam's class. For research only.")
+        super().__init__(
+            InferType.CLASSIFICATION,
+            output_names(bundle.model.label_columns),
+            3,
+            "The exam's class. For research only.",
+        )
 
     def is_valid(self) -> bool:
         return self.bundle.model.is_trained
@@ -89,7 +96,7 @@ class Classify(InferTask):
             raise UserError("the side is left or right.")
         record.side = request.get("side") or record.side
         predictions, model = self.bundle.predict(record, self.explains)
-        if all(prediction.probabilities is None for prediction in predictions):
+        if not any(prediction.answers for prediction in predictions):
             raise UserError(" ".join(f"{prediction.record.exam}: {prediction.message}" for prediction in predictions))
         if len(predictions) > 1:
             if self.explains:
@@ -98,23 +105,31 @@ class Classify(InferTask):
                 )
             return None, {"sides": {prediction.record.side: _answer(prediction, model) for prediction in predictions}}
         prediction, answer = predictions[0], _answer(predictions[0], model)
-        if prediction.explanation is None:
+        if not self.explains:
             return None, answer
-        with tempfile.NamedTemporaryFile(
-            suffix=".nii.gz", delete=False
-        ) as file:  # the server deletes it once it is sent
-            write_nifti(Path(file.name), prediction.explanation, levels=len(self.labels) + 1)
-        return file.name, answer | {"label_names": self.labels, "relevance": prediction.explanation.relevance.tolist()}
+        explanation = _shown(prediction, request.get("finding"))
+        with tempfile.NamedTemporaryFile(suffix=".nii.gz", delete=False) as file:  # the server deletes it when sent
+            write_nifti(Path(file.name), explanation, levels=len(self.labels) + 1)
+        answer |= {"label_names": self.labels, "relevance": explanation.relevance.tolist()}
+        return file.name, answer | {"heatmap_series": explanation.exam.facts.series}
+
+
+def _shown(prediction: Prediction, finding: str | None) -> Explanation:
+    """The map on the series that viewers are given, which is the first. `series` in a request names another."""
+    if (name := finding or next(iter(prediction.answers))) not in prediction.answers:
+        raise UserError(f"there is no answer for {name}, only for {', '.join(prediction.answers)}.")
+    return prediction.answers[name].explanations[0]
 
 
 def _answer(prediction: Prediction, model: Model) -> dict[str, Any]:
-    answer = {"finding": model.finding.name, "series": prediction.series, "message": prediction.message}
+    answer = {"finding": model.subject, "series": prediction.series, "message": prediction.message}
     answer |= {"version": model.version, **prediction.identity._asdict()}
-    if prediction.probabilities is None or prediction.predicted is None:
-        return answer
-    scores = zip(model.classes, prediction.probabilities.tolist(), strict=True)
-    rows = [{"idx": i, "label": name, "score": score} for i, (name, score) in enumerate(scores)]
-    return {"prediction": rows, "predicted": model.classes[prediction.predicted], **answer}
+    each = {}
+    for name, own in prediction.answers.items():
+        scores = enumerate(zip(own.finding.classes, own.probabilities.tolist(), strict=True))
+        rows = [{"idx": i, "label": label, "score": score} for i, (label, score) in scores]
+        each[name] = {"prediction": rows, "predicted": own.prediction}
+    return ({"findings": each} if len(model.findings) > 1 else each.get(model.finding.name, {})) | answer
 
 
 class Heatmap(Classify):
@@ -137,7 +152,7 @@ class Uncertainty(ScoringMethod):
         return self.scores(datastore)
 
     def scores(self, datastore: ExamDatastore, seconds: float = float("inf")) -> dict[str, float]:
-        """Stored with each exam, and computed again after training. Of two models, the less sure one counts."""
+        """Stored with each exam, and computed again after training. The least sure of all findings counts."""
         trained = [bundle for bundle in self.bundles.values() if bundle.can_score]
         versions, deadline = [bundle.model.version for bundle in trained], time.monotonic() + seconds
         scores = {}
@@ -146,8 +161,9 @@ class Uncertainty(ScoringMethod):
             if info.get("uncertainty_of") != versions:
                 if time.monotonic() > deadline:
                     continue
-                results = [p.probabilities for bundle in trained for p in bundle.predict(datastore.record(id))[0]]
-                values = [float(entropy(p, base=len(p))) for p in results if p is not None]
+                results = [p for bundle in trained for p in bundle.predict(datastore.record(id))[0]]
+                scores_of = [answer.probabilities for p in results for answer in p.answers.values()]
+                values = [float(entropy(p, base=len(p))) for p in scores_of]
                 info = {"uncertainty": max(values, default=None), "uncertainty_of": versions}
                 datastore.update_image_info(id, info)
             if info["uncertainty"] is not None:

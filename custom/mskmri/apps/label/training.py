@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from monailabel.interfaces.tasks.train import TrainTask
@@ -17,6 +18,7 @@ from mskmri.apps.label.tasks import LiveBundle
 from mskmri.config.settings import parsed, recipe_of
 from mskmri.config.values import anything
 from mskmri.config.workflows import run_workflow
+from mskmri.datasets.findings import output_names
 from mskmri.errors import UserError
 from mskmri.files import read_json, write_json
 from mskmri.inference.selection import list_for_evaluation
@@ -59,10 +61,10 @@ class Train(TrainTask):
             return {}
         outcome = read_json(path) if (path := self.bundle.folder / _OUTCOME).exists() else {}
         return {
-            "best_metric": model.finding.validation.auc,
+            "best_metric": mean(finding.validation.auc for finding in model.findings),
             "version": model.version,
             "exams": model.description.training.exams,
-            "proven": model.finding.is_proven,
+            "proven": model.is_proven,
             **outcome,
         }
 
@@ -76,16 +78,19 @@ class Train(TrainTask):
         can_continue = model.is_trained and not model.description.training.members
         if can_continue and parsed("pretrained", request.get("pretrained", True)) is True:
             settings["start_from"] = self.bundle.folder
-        if not (rows := [row for row in datastore.datalist() if row["label"] in model.classes]):
-            raise UserError(f"no exam is labelled {' or '.join(model.classes)} yet.")
+        if len(model.findings) == 1:
+            rows = [row | {"label": row.get(model.finding.name) or row["label"]} for row in datastore.datalist()]
+            rows = [row | {model.finding.name: row["label"]} for row in rows if row["label"] in model.classes]
+        else:
+            rows = [dict.fromkeys(own.name for own in model.findings) | row for row in datastore.datalist()]
+            rows = [row for row in rows if any(row[own.name] for own in model.findings)]
+        if not rows:
+            raise UserError(f"no exam is labelled {' or '.join(output_names(model.label_columns))} yet.")
         write_json(table := datastore.folder / f"{self.bundle.name}.json", rows)
         candidate = self.bundle.folder / "runs" / f"candidate-{store.stamp()}"
-        settings |= {
-            "labels": table,
-            "classes": tuple(model.classes),
-            "output_dir": candidate,
-            "accept": self.bundle.accept,
-        }
+        settings |= {"labels": table, "output_dir": candidate, "accept": self.bundle.accept}
+        named = tuple(f"{own.column}={'|'.join(own.classes)}" for own in model.label_columns if own.column)
+        settings |= {"findings": named} if named else {"classes": tuple(model.classes)}
         with tempfile.TemporaryDirectory() as scratch:
             write_json(recipe := Path(scratch, "recipe.json"), recipe_of(model.description.recipe))
             run_workflow(self.bundle.folder, "train", [recipe], **settings)

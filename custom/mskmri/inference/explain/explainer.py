@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,11 +14,11 @@ from torch import nn
 
 from mskmri.datasets.prepared import PreparedExam
 from mskmri.errors import UserError
-from mskmri.inference.explain.methods import log_odds, reader
+from mskmri.inference.explain.methods import Reader, Target, log_odds, reader
 from mskmri.inference.explain.taps import inputs_of
 from mskmri.inference.runtime import runnable
 from mskmri.model.trained import Model
-from mskmri.networks.classifier import ExamClassifier
+from mskmri.networks.classifier import ExamClassifier, parts_of
 
 METHODS = {
     "gradient": "gradient times activation",
@@ -29,12 +30,12 @@ METHODS = {
 
 @dataclass
 class Explanation:
-    """Where a prediction came from. For a model of several planes, it covers the first."""
+    """Where one series' evidence for one finding lies. Under `three_planes`, that is the first plane."""
 
     exam: PreparedExam
     method: str
     target: int  # the class that is explained
-    maps: np.ndarray  # (S, H, W) on the network's input, in [0, 1], with one scale for all slices
+    maps: np.ndarray  # (S, H, W) on the network's input, in [0, 1], with one scale for the whole exam
     curve: np.ndarray | None = None  # the T-distribution's weights, which sum to 1
 
     @property
@@ -49,7 +50,7 @@ class Explanation:
 
 
 class Explainer:
-    """Predicts an exam and maps the evidence for a class, in one forward and at most one backward pass.
+    """Predicts an exam and maps the evidence for a class, in one forward pass, and a backward one for each finding.
 
     Args:
         network: the one to explain. An exported file cannot be, so the bundle's own weights stand in for it.
@@ -67,29 +68,48 @@ class Explainer:
     def _network(self) -> ExamClassifier:
         return (self.network or runnable(self.model)).requires_grad_(False)
 
-    def __call__(self, exam: PreparedExam, target: int | None = None) -> tuple[Any, Explanation]:
-        """What the network's `assess` gives, and the explanation of `target`, by default the predicted class."""
-        network, count = self._network, exam.facts.slices
+    def __call__(self, exam: PreparedExam, targets: Sequence[int] = ()) -> tuple[Any, list[list[Explanation]]]:
+        """What the network's `assess` gives and, for each finding, an explanation on each series.
+
+        Args:
+            targets: the class to explain for each finding. By default, the predicted one.
+        """
+        network = self._network
         if not network.encoders():
             raise UserError("heatmaps need a network that is built on mskmri.SliceEncoder. Leave out --explain.")
-        slices = exam.image.transpose(0, 1).to(network.device)
+        slices, series, explained = exam.image.transpose(0, 1).to(network.device), exam.parts or [exam], []
+        counts = [own.facts.slices for own in series]
         with ExitStack() as hooks, torch.enable_grad():
             members = [member.first_plane() for member in getattr(network, "members", [network])]
             readers = [reader(member, self.method, slices.shape[2:], hooks) for member in members]
             weighted = [inputs_of(member.attention, hooks) if member.attention else [] for member in members]
             raw, unfamiliarity = network.uncalibrated(slices, torch.tensor([exam.facts.lengths]))
-            logits = network.calibration(raw.detach())
-            if target is None:
-                target = int(self.model.decision(logits[0].softmax(dim=0).cpu().numpy()))
-            if raw.requires_grad:
-                log_odds(raw, target).backward()
+            logits, curves = network.calibration(raw.detach()), _curves(members, weighted, counts)
+            for i, (finding, part) in enumerate(zip(self.model.findings, parts_of(network.sizes), strict=True)):
+                number = targets[i] if targets else int(finding.decision(logits[0, part].softmax(dim=0).cpu().numpy()))
+                if raw.requires_grad:
+                    log_odds(raw, Target(part, number)).backward(retain_graph=True)
+                maps = _combined(readers, Target(part, number), sum(counts)).split(counts)
+                parts = zip(series, maps, curves, strict=True)
+                explained.append([Explanation(own, METHODS[self.method], number, m.numpy(), c) for own, m, c in parts])
+        return (logits, unfamiliarity), explained
 
-        total = torch.zeros(count, *slices.shape[2:])
-        for read in readers:
-            maps, *mirrored = read(target).cpu().split(count)
-            maps = sum((mirror.flip(2) for mirror in mirrored), start=maps)
-            total += maps / maps.max().clamp(min=1e-30)
-        curves = [member.attention.weights(maps[0]) for member, maps in zip(members, weighted, strict=True) if maps]
-        curve = torch.stack([w / w.sum() for w in curves]).mean(dim=0).cpu().numpy() if curves else None
-        total /= total.max().clamp(min=1e-30)
-        return (logits, unfamiliarity), Explanation(exam, METHODS[self.method], target, total.numpy(), curve)
+
+@torch.no_grad()
+def _combined(readers: Sequence[Reader], target: Target, count: int) -> torch.Tensor:
+    """Over an ensemble's members and a mirrored pass, with one scale for all series."""
+    members = []
+    for read in readers:
+        maps, *mirrored = read(target).cpu().split(count)
+        maps = sum((mirror.flip(2) for mirror in mirrored), start=maps)
+        members.append(maps / maps.max().clamp(min=1e-30))
+    total = torch.stack(members).sum(dim=0)
+    return total / total.max().clamp(min=1e-30)
+
+
+def _curves(members: Sequence[Any], inputs: Sequence[list], counts: list[int]) -> list[np.ndarray | None]:
+    """The slice attention's weights on each series."""
+    pairs = [(member.attention, maps[0]) for member, maps in zip(members, inputs, strict=True) if maps]
+    weights = [attention.weights(maps, torch.tensor(counts)).split(counts) for attention, maps in pairs]
+    each = [torch.stack([w / w.sum() for w in own]).mean(dim=0).cpu().numpy() for own in zip(*weights, strict=True)]
+    return [*each] or [None] * len(counts)

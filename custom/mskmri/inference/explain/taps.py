@@ -27,10 +27,12 @@ class Tap:
         return output + self.probes[-1]
 
     def map(self, rule: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        """`rule(activation, gradient)` for all chunks, after the backward pass."""
+        """`rule(activation, gradient)` for all chunks, after a backward pass. It clears them for the next."""
         gradients = [probe.grad for probe in self.probes if probe.grad is not None]
         if not gradients:
             raise UserError("no gradient passes through this model's head, so it cannot be explained.")
+        for probe in self.probes:
+            probe.grad = None
         return torch.cat([rule(*pair) for pair in zip(self.outputs, gradients, strict=True)])
 
 

@@ -125,6 +125,7 @@ class Instance(NamedTuple):
     uid: str
     number: int | None
     is_slice: bool  # one classic MR image
+    accession: str
 
     @property
     def study(self) -> str:
@@ -141,6 +142,7 @@ class Instance(NamedTuple):
             str(sop_instance(header)),
             int(number) if number.isdigit() else None,
             sop_class(header) == uid.MRImageStorage,
+            str(header.get("AccessionNumber") or "").strip(),
         )
 
 
@@ -163,6 +165,14 @@ def identify(path: Path) -> Instance | None:
         if is_other_object(header):
             return None
     raise UserError(f"{path.name} is truncated, damaged or not DICOM")
+
+
+def sort_out(path: Path) -> Instance | bool:
+    """Where a file belongs or, if that cannot be said, whether it is damaged DICOM."""
+    try:
+        return (looks_like_dicom(path) and identify(path)) or False
+    except UserError:
+        return True
 
 
 def owners(damaged: Iterable[Path], instances: Mapping[Path, Instance]) -> dict[Path, list[Instance]]:

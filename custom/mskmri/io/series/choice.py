@@ -171,6 +171,26 @@ def choose_series(
     return _best(in_plane, rules)
 
 
+def usable_series(study: Sequence[Series], rules: SeriesRules, names: str | None, side: str | None) -> list[Series]:
+    """Every diagnostic series of one side, or those that `names` gives, separated by `|`."""
+    found = [series for series in study if not rules.excludes(series.role) and series.contrast != "diffusion"]
+    if names:
+        found = list(dict.fromkeys(series for name in names.split("|") for series in _named(study, name.strip())))
+    if not found:
+        reason = f"no series is called {names!r}" if names else "it has only localisers, derived images or ABER series"
+        raise _refusal(reason, study, _HOW_TO_NAME)
+    own = [series for series in found if not series.other_part]
+    found = _of_side(own or found, side, sides_in(study)) + [series for series in found if own and series.other_part]
+    return found if names else _preferably(found, lambda series: not _is_spare_copy(series, found))
+
+
+def _is_spare_copy(series: Series, study: Sequence[Series]) -> bool:
+    """Whether the scanner has also stored it after distortion correction."""
+    corrected = [other for other in study if not contrast.is_uncorrected(other.stack)]
+    is_alike = ((other.plane, other.contrast) == (series.plane, series.contrast) for other in corrected)
+    return contrast.is_uncorrected(series.stack) and any(is_alike)
+
+
 def _of_side(found: list[Series], side: str | None, present: set[str]) -> list[Series]:
     if len(present) < 2:
         stated = next((series.side for series in found if series.side_is_stated), None)

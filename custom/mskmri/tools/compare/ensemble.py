@@ -11,7 +11,7 @@ import torch
 
 from mskmri.config.migration import own_config
 from mskmri.console import log
-from mskmri.model.decision import OperatingPoint
+from mskmri.model.decision import operating_points
 from mskmri.model.description import Finding, Training
 from mskmri.model.profile import profile_of
 from mskmri.model.proof import p_against_chance
@@ -22,30 +22,33 @@ from mskmri.reports.metrics import Outcomes
 from mskmri.training.publish import validation_summary
 
 
-def save_ensemble(target: Path, folders: Sequence[Path], outcomes: Outcomes) -> None:
+def save_ensemble(target: Path, folders: Sequence[Path], outcomes: Sequence[Outcomes]) -> None:
     """Its threshold is chosen on the out-of-fold probabilities: no exam is unseen by all members."""
     members = [Model.in_bundle(folder) for folder in folders]
     first, identities = members[0], [member.identity for member in members]
     earlier = Model.in_bundle(target) if (target / "models/model.json").exists() else None
     if earlier and earlier.description.training.identities == identities:
         return
-    labels, probabilities, settings = outcomes.labels, outcomes.probabilities, first.description.recipe
-    point = OperatingPoint(
-        first.classes, *(settings[k] for k in ("operating_point", "operating_class", "target_sensitivity"))
-    )
+    keys = ("operating_point", "operating_class", "target_sensitivity")
+    points = operating_points([own.classes for own in outcomes], *(first.description.recipe[key] for key in keys))
+    findings = []
+    for finding, point, own in zip(first.findings, points, outcomes, strict=True):
+        logits = torch.from_numpy(own.probabilities.clip(1e-12)).log()
+        p = p_against_chance(logits[None].numpy(), own.labels, own.patients.tolist())
+        validation = validation_summary(logits, torch.from_numpy(own.labels), p)
+        findings.append(
+            Finding(finding.name, finding.classes, point.fit(own.probabilities, own.labels), {}, validation)
+        )
 
     rows = list({(row["exam"], row["series"]): row | {"split": "train"} for m in members for row in m.split}.values())
     patients = sorted({id for member in members for ids in member.dataset["patients"].values() for id in ids})
-    logits = torch.from_numpy(probabilities.clip(1e-12)).log()
-    p = p_against_chance(logits[None].numpy(), labels, outcomes.patients.tolist())
-    validation = validation_summary(logits, torch.from_numpy(labels), p)
     description = replace(
         first.description,
-        findings=[Finding(first.finding.name, first.classes, point.fit(probabilities, labels), validation=validation)],
+        findings=findings,
         network={"_target_": "mskmri.Ensemble", "members": [member.description.network for member in members]},
         profile=profile_of([], *(member.description.profile for member in members)),
         training=Training(
-            exams={"train": np.bincount(labels).tolist()},
+            exams={"train": [count for own in outcomes for count in np.bincount(own.labels).tolist()]},
             patients={"train": len({row["patient_id"] or row["exam"] for row in rows})},
             members=len(members),
             identities=identities,

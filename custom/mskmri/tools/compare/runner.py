@@ -24,10 +24,12 @@ from mskmri.config.workflows import open_workflow, run_workflow
 from mskmri.console import log
 from mskmri.datasets.cache import Entry
 from mskmri.datasets.cohort import Cohort, fit_for_training
+from mskmri.datasets.findings import Labels
 from mskmri.datasets.splits import stratified_split
 from mskmri.errors import Cause, UserError, bullets, user_error_behind
 from mskmri.files import digest, read_json, write_json
 from mskmri.io.geometry import PLANES
+from mskmri.model.description import Finding
 from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
 from mskmri.reports.table import read_outcomes
@@ -69,14 +71,15 @@ def compare(
     splits = _folds(cohort, folds, job.settings.seed) if folds else [_given(cohort, split)]
     settings = {key: value for key, value in overrides.items() if key not in _READING}
     settings |= {"classes": job.settings.classes, "finding": job.settings.finding}
+    settings |= {"findings": job.settings.findings} if job.settings.findings else {}
     settings["accept"] = (*job.settings.accept, Cause.UNPROVEN.value)
     patients = [entry.group for part in splits for entry in part["test"]]
     is_papers = layout == "Kim shoulder" or (layout == "MRNet" and job.settings.task == "acl")
     scheme = f"{folds}-fold cross-validation by patient" if folds else f"the {split} split"
 
-    results: list[Result] = []
+    results: list[list[Result]] = []  # by row and finding
     for row in rows:
-        result = Result(row, row.published if is_papers else {})
+        result, outcomes = Result(row, row.published if is_papers else {}), list[Any]([None] * len(cohort.findings))
         folders = [
             output_dir / "runs" / row.folder / (f"fold{i + 1}" if folds else "split") for i in range(len(splits))
         ]
@@ -86,23 +89,34 @@ def compare(
                 log.info(f"\n{row.name}{f', {folder.name}' if folds else ''}")
                 with _epochs_only():
                     result.runs.append(
-                        _run(bundle, row, folder, part, cohort.classes, row.defaults | settings | row.settings)
+                        _run(bundle, row, folder, part, cohort.findings, row.defaults | settings | row.settings)
                     )
-            result.outcomes = read_outcomes([folder / "eval" for folder in folders], cohort.classes, patients)
+            outcomes = read_outcomes([folder / "eval" for folder in folders], Model.in_bundle(folders[0]), patients)
             if ensemble:
-                save_ensemble(output_dir / "ensembles" / row.folder, folders, result.outcomes)
+                save_ensemble(output_dir / "ensembles" / row.folder, folders, outcomes)
         except Exception as error:  # whatever stops one row must not stop the rest
             result.error = str(user_error_behind(error) or f"{type(error).__name__}: {error}")
             log.info(f"{row.name} failed: {shorten(result.error, 200)}")
-        results.append(result)
-        text = write_tables(output, results, scheme)
+        results.append([result.of(finding.column, own) for finding, own in zip(cohort.findings, outcomes, strict=True)])
+        text = _write_tables(output, results, cohort.findings, scheme)
         gc.collect()
-    log.info(f"\n{text}\nTable and ROC curves: {output_dir / 'comparison.html'}")
-    if failed := [f"{result.row.name}: {result.error}" for result in results if result.error]:
+    log.info(f"\n{text}\nTable and ROC curves: {output_dir / ('*' * (len(cohort.findings) > 1)) / 'comparison.html'}")
+    if failed := [f"{result.row.name}: {result.error}" for result, *_ in results if result.error]:
         raise UserError(
             bullets(f"{len(failed)} of {len(rows)} rows failed. The same command tries only those again:", failed)
         )
-    return results
+    return [result for each in results for result in each]
+
+
+def _write_tables(output: OutputFolder, results: list[list[Result]], findings: Sequence[Labels], scheme: str) -> str:
+    """With several findings, each has its tables in a folder of its own."""
+    if len(findings) == 1:
+        return write_tables(output, [result for (result,) in results], scheme)
+    texts = []
+    for finding, own in zip(findings, zip(*results, strict=True), strict=True):
+        folder = OutputFolder(output.path / Finding(str(finding.column), finding.classes).stem)
+        texts.append(f"{finding.column}\n{write_tables(folder, own, scheme)}")
+    return "\n".join(texts)
 
 
 @contextmanager
@@ -130,34 +144,38 @@ def _folds(cohort: Cohort, count: int, seed: int) -> list[Split]:
     pool = [entry for entry in cohort.entries if entry.record.split != "test" or not cohort.is_split]
 
     def divided(entries: list[Entry], shares: Mapping[Any, float]) -> dict[Any, list[Entry]]:
-        parts = stratified_split([e.record.label or 0 for e in entries], [e.group for e in entries], shares, seed)
+        parts = stratified_split([e.record.classes for e in entries], [e.group for e in entries], shares, seed)
         return {name: [entry for entry, part in zip(entries, parts, strict=True) if part == name] for name in shares}
 
     folds, splits = divided(pool, dict.fromkeys(range(count), 1.0)), []
     for held_out, test in folds.items():
         rest = [member for fold, members in folds.items() if fold != held_out for member in members]
         parts = divided(rest, {"train": 1 - _VALIDATION_SHARE, "val": _VALIDATION_SHARE}) | {"test": test}
-        if any(len({entry.record.label for entry in members}) < len(cohort.classes) for members in parts.values()):
+        if any(
+            len({own for e in members for own in e.record.classes}) < len(cohort.classes) for members in parts.values()
+        ):
             raise UserError(f"there are too few patients to have every class in each part of {count} folds. Use fewer.")
         splits.append(parts)
     return splits
 
 
-def _datalist(split: Split, classes: Sequence[str], plane: str, series: str | None) -> dict[str, list[dict[str, Any]]]:
+def _datalist(
+    split: Split, findings: Sequence[Labels], plane: str, series: str | None
+) -> dict[str, list[dict[str, Any]]]:
     def item(entry: Entry) -> dict[str, Any]:
         record = replace(entry.record, series=series or entry.record.series)
         if record.image.parent.name in PLANES:  # a row may read another of MRNet's planes than the first row does
             record.image = record.image.parent.with_name(plane) / record.image.name
-        return record.as_row(classes)
+        return record.as_row(findings)
 
     return {name: [item(entry) for entry in entries] for name, entries in split.items()}
 
 
 def _run(
-    bundle: Path, row: Row, folder: Path, split: Split, classes: Sequence[str], settings: Mapping[str, Any]
+    bundle: Path, row: Row, folder: Path, split: Split, findings: Sequence[Labels], settings: Mapping[str, Any]
 ) -> dict:
     config = ConfigParser.load_config_files([bundle / "configs/train.json", *row.overlays]) | settings
-    datalist = _datalist(split, classes, config["plane"], row.settings.get("series"))
+    datalist = _datalist(split, findings, config["plane"], row.settings.get("series"))
     training = {name: datalist[name] for name in ("train", "val")}
     trained_key = digest(__version__, config, training, [e.facts.fingerprint for name in training for e in split[name]])
     scored_key = digest(trained_key, datalist["test"], [entry.facts.fingerprint for entry in split["test"]])
@@ -181,7 +199,9 @@ def _run(
         options: dict[str, Any] = {"report": False, "allow_overlap": True, "accept": "all"}
         options |= {"device": settings["device"]} if "device" in settings else {}
         run_workflow(folder, "evaluate", labels=table, output_dir=folder / "eval", **options)
-        write_json(path, state := state | {"scored": scored_key, "auc": read_json(folder / "eval/metrics.json")["auc"]})
+        metrics = read_json(folder / "eval/metrics.json")
+        aucs = {name: own.get("auc") for name, own in metrics.get("findings", {}).items()}
+        write_json(path, state := state | {"scored": scored_key, "auc": metrics["auc"], "aucs": aucs})
     else:
         log.info("Finished earlier.")
     return state

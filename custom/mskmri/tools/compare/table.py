@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from textwrap import shorten
 from typing import Any
@@ -47,6 +47,10 @@ class Result:
     outcomes: Outcomes | None = None
     error: str = ""
     test: dict[str, Any] = field(default_factory=dict)  # against the reference
+
+    def of(self, finding: str | None, outcomes: Outcomes | None) -> Result:
+        runs = [run | {"auc": run.get("aucs", {}).get(finding, run["auc"])} for run in self.runs]
+        return replace(self, runs=runs, outcomes=outcomes, test={})
 
     @cached_property
     def summary(self) -> dict[str, Any]:

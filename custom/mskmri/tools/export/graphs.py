@@ -26,17 +26,18 @@ _OPSET = 18
 
 def slice_counts(model: Model) -> list[int]:
     """At which an export is checked. A user's own network may take only those that it was trained on."""
-    is_wrapped = model.description.network["_target_"] == "mskmri.ModuleClassifier"
-    return sorted(set(model.description.profile["slices"])) if is_wrapped else [1, 4, 11]
+    is_wrapped = model.description.classifier["_target_"] == "mskmri.ModuleClassifier"
+    return sorted(set(model.description.profile["slices"])) if is_wrapped else [1, 3, 11]
 
 
 def sample_inputs(model: Model, slices: int) -> tuple[torch.Tensor, ...]:
-    """A smooth random exam, with one more slice in each further plane."""
+    """A smooth random exam, with one more slice in each further series. A study has one to three."""
     loader, size = model.description.loader, model.description.input_size
-    lengths = [slices + i for i in range(len(loader.get("planes", [model.plane])))]
+    is_study = model.description.reads_whole_study
+    lengths = [slices + i for i in range(1 + slices % 3 if is_study else len(loader.get("planes", [model.plane])))]
     coarse = torch.rand(1, sum(lengths), 12, 12, generator=torch.Generator().manual_seed(slices))
     image = F.interpolate(coarse, size, mode="bilinear")[None]
-    return (image, torch.tensor([lengths])) if len(lengths) > 1 else (image,)
+    return (image, torch.tensor([lengths])) if len(lengths) > 1 or is_study else (image,)
 
 
 def write_torchscript(path: Path, model: Model, embedded: Mapping[str, Any]) -> None:
@@ -68,7 +69,7 @@ class _Assessing(torch.nn.Module):
 
 def write_onnx(path: Path, model: Model) -> None:
     network, inputs = for_export(model.network(), script=False), sample_inputs(model, max(2, slice_counts(model)[0]))
-    names = ["image", "lengths"][: len(inputs)]
+    names, is_study = ["image", "lengths"][: len(inputs)], model.description.reads_whole_study
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
             _Assessing(network).eval(),
@@ -76,7 +77,7 @@ def write_onnx(path: Path, model: Model) -> None:
             path,
             input_names=names,
             output_names=["logits", "unfamiliarity"],
-            dynamic_axes={"image": {2: "slices"}},
+            dynamic_axes={"image": {2: "slices"}} | ({"lengths": {1: "series"}} if is_study else {}),
             opset_version=_OPSET,
             dynamo=False,  # a few seconds, where the newer exporter takes a minute for a ViT
         )
@@ -89,9 +90,11 @@ def describe_onnx(path: Path, description: Mapping[str, Any]) -> None:
     onnx.save(graph, path)
 
 
-def _outputs(network: Any, samples: list[tuple[torch.Tensor, ...]]) -> tuple[torch.Tensor, torch.Tensor]:
+def _outputs(
+    network: Any, samples: list[tuple[torch.Tensor, ...]], sizes: list[int]
+) -> tuple[torch.Tensor, torch.Tensor]:
     logits, distances = zip(*(network.assess(*inputs) for inputs in samples), strict=True)
-    return torch.cat(logits).softmax(dim=1), torch.cat(distances)
+    return torch.cat([part.softmax(dim=1) for part in torch.cat(logits).split(sizes, dim=1)], 1), torch.cat(distances)
 
 
 @torch.no_grad()
@@ -102,10 +105,10 @@ def verify(model: Model, paths: list[Path]) -> dict[str, float]:
         UserError: one is beyond `TOLERANCE`.
     """
     network, samples = model.network(), [sample_inputs(model, count) for count in slice_counts(model)]
-    expected, distances = _outputs(network, samples)
+    expected, distances = _outputs(network, samples, model.sizes)
     differences = {}
     for path in paths:
-        found, own_distances = _outputs(runnable(model, path), samples)
+        found, own_distances = _outputs(runnable(model, path), samples, model.sizes)
         differences[path.name] = difference = float((found - expected).abs().max())
         if not difference <= TOLERANCE or not torch.allclose(own_distances, distances, rtol=0.01, atol=0.01):
             raise UserError(f"{path.name} differs from the PyTorch model by {difference:.2g}, so nothing was exported.")

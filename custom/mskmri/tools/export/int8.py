@@ -19,7 +19,7 @@ from mskmri.errors import UserError
 from mskmri.inference.runtime import runnable
 from mskmri.inference.selection import list_for_evaluation
 from mskmri.model.trained import Model
-from mskmri.training.validation import auc_of
+from mskmri.training.findings import as_tensor, mean_auc
 
 _CALIBRATION_EXAMS = 32
 _CALIBRATION_SLICES = 8  # from each plane of each, because calibration keeps every layer's output
@@ -29,11 +29,11 @@ _WEIGHTS: dict[str, Any] = {"per_channel": True, "reduce_range": True, "weight_t
 
 def splits_of(model: Model, dataset_dir: Path, labels: Path | None) -> tuple[list[Record], list[Record]]:
     train, val = (list_for_evaluation(model, dataset_dir, labels, name).checked() for name in ("train", "val"))
-    if val.split != "val" or len({record.label for record in val.records}) < len(model.classes):
+    if val.split != "val" or len({own for record in val.records for own in record.classes}) < sum(model.sizes):
         raise UserError(
             f"{val.source} has no val split with every class. Give the dataset that the model was trained on."
         )
-    return train.records, val.records
+    return [record for record in train.records if not record.fault], [r for r in val.records if not r.fault]
 
 
 def _prepared(model: Model, records: Sequence[Record], title: str) -> Iterator[PreparedExam]:
@@ -54,7 +54,7 @@ class _Samples(quantization.CalibrationDataReader):
         planes = [
             plane[:, :: -(-plane.shape[1] // _CALIBRATION_SLICES)] for plane in exam.image.split(exam.facts.lengths, 1)
         ]
-        lengths = {"lengths": np.array([[plane.shape[1] for plane in planes]])} if len(planes) > 1 else {}
+        lengths = {"lengths": np.array([[plane.shape[1] for plane in planes]])} if len(exam.inputs) > 1 else {}
         return {"image": torch.cat(planes, dim=1)[None].numpy(), **lengths}
 
 
@@ -97,13 +97,16 @@ def measure(path: Path, model: Model, val: Sequence[Record]) -> dict[str, Any]:
     rows = [[network.assess(*exam.inputs) for network in networks] for exam in _prepared(model, val, "Validating")]
     exact, rounded = (torch.cat([row[i][0] for row in rows]) for i in (0, 1))
     distances = torch.tensor([[unfamiliarity.max() for _, unfamiliarity in row] for row in rows])
-    labels = torch.tensor([record.label for record in val])
-    p, q = exact.softmax(dim=1).numpy(), rounded.softmax(dim=1).numpy()
+    labels = as_tensor([record.labels for record in val])
+    before, after = (
+        [own.softmax(dim=1).numpy() for own in logits.split(model.sizes, 1)] for logits in (exact, rounded)
+    )
+    pairs = list(zip(model.findings, before, after, strict=True))
     return {
         "exams": len(val),
-        "auc_float": auc_of(exact, labels),
-        "auc": auc_of(rounded, labels),
-        "largest_change": float(np.abs(p - q).max()),
-        "flipped_decisions": int((model.decision(p) != model.decision(q)).sum()),
+        "auc_float": mean_auc(exact, labels, model.sizes),
+        "auc": mean_auc(rounded, labels, model.sizes),
+        "largest_change": max(float(np.abs(p - q).max()) for _, p, q in pairs),
+        "flipped_decisions": sum(int((own.decision(p) != own.decision(q)).sum()) for own, p, q in pairs),
         "newly_unfamiliar": int(((distances[:, 0] <= 1) & (distances[:, 1] > 1)).sum()),
     }

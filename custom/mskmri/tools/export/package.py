@@ -13,6 +13,7 @@ import jinja2
 import numpy as np
 
 from mskmri.console import command, log
+from mskmri.datasets.findings import output_names
 from mskmri.errors import UserError
 from mskmri.files import file_sha256, read_json, write_json
 from mskmri.inference.runtime import DESCRIPTION, embedded_description
@@ -86,7 +87,7 @@ def export_bundle(
                     path.replace(target)
     written = [*(bundle / "models" / path.name for path in files), *(bundle / "export" / name for name in exported)]
     log.info("\n  ".join(["Wrote:", *map(str, written)]))
-    if not model.finding.is_proven:
+    if not model.is_proven:
         log.info("The model is unproven, so these files score nothing without --accept unproven.")
     log.info(f"Next:\n  {command('mskmri', 'deploy', '-m', bundle, '-i', 'DICOM', '-o', 'OUT')}")
     log.info(f"  {command('mskmri', 'label', bundle, '--studies', 'EXAMS')}")
@@ -175,9 +176,12 @@ def _render(template: str, **values: Any) -> str:
 
 
 def _card_facts(model: Model) -> dict[str, Any]:
-    probabilities, labels = model.finding.validation.arrays()
-    outcomes = Outcomes(model.classes, labels, model.decision(probabilities), probabilities, np.arange(len(labels)))
-    return {"validation": summarise(outcomes, count=0), "measures": MEASURES}
+    validation = {}
+    for finding in model.findings:
+        scores, labels = finding.validation.arrays()
+        outcomes = Outcomes(finding.classes, labels, finding.decision(scores), scores, np.arange(len(labels)))
+        validation[finding.name] = summarise(outcomes, count=0)
+    return {"validations": validation, "measures": MEASURES, "outputs": output_names(model.label_columns)}
 
 
 def _lay_out_deploy(folder: Path, model: Model, copy: Path, wheel: Path) -> None:

@@ -1,0 +1,123 @@
+"""`read_study`: every usable series of a study, each in its own plane."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from monai.data import MetaTensor
+
+from mskmri.errors import UserError
+from mskmri.io import exam, formats, geometry
+from mskmri.io.discovery import MASK
+from mskmri.io.series.choice import Series, SeriesRules, usable_series
+from mskmri.io.volume import MAX_VOXELS, Identity, Volume
+from mskmri.io.walk import files_in
+
+MAX_SERIES = 32
+
+Readers = list[tuple[str, Callable[[], Volume]]]  # each series' name, and how to read it
+
+
+def paths_of(path: Path) -> list[Path]:
+    """The study itself or, as in MRNet, its files of one name in sibling folders that are named after planes."""
+    siblings = [
+        path.parent.with_name(own) / path.name for own in geometry.PLANES if path.parent.name in geometry.PLANES
+    ]
+    return [sibling for sibling in siblings if sibling.exists()] or [path]
+
+
+def read_study(
+    path: str | os.PathLike,
+    plane: str,
+    *,
+    rules: SeriesRules,
+    series: str | None = None,
+    side: str | None = None,
+    files: Sequence[Path] | None = None,
+) -> list[MetaTensor]:
+    """Each series as `read_exam` would give it. Those that cannot be used are named in each one's `left_out`.
+
+    Args:
+        plane: in which to slice a near-isotropic volume that has no DICOM headers.
+        series: the names of those to read, separated by `|`.
+    """
+    path = Path(path)
+    with exam.reading(path) as source:
+        files = files or [file for own in paths_of(source) for file in files_in(own)]
+        if dicoms := exam.dicom_files(files):
+            with exam.described(dicoms, rules, side) as (study, identity):
+                usable = usable_series(study, rules, series, side)
+                volumes = _read_all([(s.stack.label, partial(_dicom, s, identity, rules, side)) for s in usable])
+        else:
+            volumes = _read_all(_other_readers(source, files, series, plane, rules))
+            for volume in volumes:
+                volume.info.identity = Identity(side=side or "")
+        return [exam.as_image(volume, volume.info.plane, rules) for volume in volumes]
+
+
+def _dicom(series: Series, identity: Identity, rules: SeriesRules, side: str | None) -> Volume:
+    volume = exam.read_series(series, identity, rules, side)
+    nearest = geometry.plane_of(geometry.normal_of(volume.affine, 2), oblique=False)
+    volume.info.plane, volume.info.slice_axis = nearest if series.plane == geometry.OBLIQUE else series.plane, 2
+    return volume
+
+
+def _other_readers(root: Path, files: Sequence[Path], names: str | None, plane: str, rules: SeriesRules) -> Readers:
+    """A series is a volume's file, or a folder of slice images."""
+    sources: dict[Path, list[Path]] = {file: [file] for file in files if formats.reader_for(file)}
+    sources = {file: own for file, own in sources.items() if not MASK.search(file.name)} or sources
+    for file in [] if sources else files:
+        if file.suffix.lower() in formats.IMAGE_SUFFIXES:
+            sources.setdefault(file.parent, []).append(file)
+    readers: Readers = []
+    for source, own in (sources or {root: list(files)}).items():
+        is_sibling = source.parent.name in geometry.PLANES and source.name == root.name
+        name = source.parent.name if is_sibling else exam.series_name(source)
+        if not names or name.lower() in names.lower().split("|"):
+            readers.append((name, partial(_other, own, name, plane, rules)))
+    if not readers:
+        raise UserError(f"no series is called {names!r}. Name its files without their suffix, separated by |")
+    return readers
+
+
+def _other(files: Sequence[Path], name: str, plane: str, rules: SeriesRules) -> Volume:
+    exam.check(volume := exam.read_other(files, trust_placeholder=False))
+    info, affine, shape = volume.info, volume.affine, volume.voxels.shape
+    info.series, info.plane = name, exam.plane_named(Path(name))
+    if info.has_geometry and geometry.can_reslice(affine, shape):
+        info.plane = info.plane or plane
+    elif info.has_geometry:
+        info.slice_axis, side = geometry.stack_axis(affine, shape), geometry.side_from_position(affine, shape)
+        normal = geometry.normal_of(affine, info.slice_axis)
+        info.plane = geometry.plane_of(normal, oblique=rules.oblique and bool(side), side=side, named=info.plane)
+    return volume
+
+
+def _read_all(readers: Readers) -> list[Volume]:
+    """One that is objected to is left out too, unless that would leave none. Copies count once."""
+    if len(readers) > MAX_SERIES:
+        raise UserError(f"it has {len(readers)} series, past the limit of {MAX_SERIES}. Name some with --series")
+    volumes: dict[bytes, Volume] = {}
+    left_out = []
+    for name, read in readers:
+        try:
+            volume = read()
+        except Exception as error:  # a parser can raise anything on a damaged file
+            reason = str(error).removesuffix(".") if isinstance(error, UserError) else "it cannot be read"
+            left_out.append(f"series {name} was left out: {reason}")
+            continue
+        volumes.setdefault(hashlib.sha256(volume.voxels.tobytes("A")).digest(), volume)
+        if sum(own.voxels.size for own in volumes.values()) > MAX_VOXELS:
+            raise UserError(f"its series have more than {MAX_VOXELS:,} voxels in all. Name some with --series")
+    if not volumes:
+        raise UserError(f"none of its series can be used ({'; '.join(left_out)})")
+    kept = [volume for volume in volumes.values() if not volume.info.objections]
+    for info in [volume.info for volume in volumes.values() if kept and volume.info.objections]:
+        left_out.append(f"series {info.series} was left out: {' and '.join(own.text for own in info.objections)}")
+    for volume in volumes.values():
+        volume.info.left_out = left_out
+    return kept or list(volumes.values())
