@@ -376,7 +376,7 @@ def test_several_findings_on_whole_studies(reader, studies, tmp_path):
         answer = client("POST", "/infer/reader?image=0000")
         found = [row["score"] for own in answer["findings"].values() for row in own["prediction"]]
         np.testing.assert_allclose(found, probabilities([expected])[0], atol=1e-4)
-        params = {"params": json.dumps({"finding": "Cyst"})}
+        params = {"params": json.dumps({"finding": "Cyst", "heatmap_series": 5})}
         assert client("POST", "/infer/reader_heatmap?image=0000&output=image", data=params)[:2] == b"\x1f\x8b"
         assert "Medial meniscus" in client.label("0000", {"label": "torn"}, 400)["detail"]
         for i in range(12):

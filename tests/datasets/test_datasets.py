@@ -103,10 +103,9 @@ def test_monai_datalist(folder):
 
 
 def test_all_problems_are_listed_at_once_by_row(folder):
-
     rows = ["image,label", "scans/0007.npy,", "scans/0010.npy,maybe", "gone.npy,1", "scans/0010,0", "scans/10,1"]
+    (folder / "labels.csv").write_text("\n".join(rows))
     message = " ".join(audit(folder).problems)
-    message = refusal(listed, folder)
     assert all(part in message for part in ("row 2", "empty", "row 3", "'maybe'", "row 4", "gone.npy", "two labels"))
 
 

@@ -57,6 +57,7 @@ class ExamInfo:
     # Set by `OrientSlices`:
     display: Grid | None = None  # as (slice, row, column)
     fingerprint: str = ""
+    is_mirrored: bool = False
 
 
 class Unreadable(UserError):

@@ -116,4 +116,10 @@ def _pictures(series: PreparedExam, explanation: Explanation | None) -> dict[str
         "start": int(explanation.maps.max(axis=(1, 2)).argmax()) if explanation else len(slices) // 2,
     }
     size, method = sum(map(len, data["slices"] + data["heat"])), explanation.method if explanation else None
-    return {"series": series.facts.series, "method": method, "data": data, "bytes": size}
+    return {
+        "series": series.facts.series,
+        "mirrored": series.info.is_mirrored,
+        "method": method,
+        "data": data,
+        "bytes": size,
+    }

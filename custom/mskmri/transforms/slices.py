@@ -82,7 +82,7 @@ class OrientSlices(Transform):
         if self.mirror and plane and _is_left(info):
             axis, flip = 0 if plane == "sagittal" else 2, np.eye(4)
             flip[axis, axis], flip[axis, 3] = -1, stack.shape[axis] - 1
-            oriented, affine = oriented.flip(axis + 1), affine @ flip
+            oriented, affine, info.is_mirrored = oriented.flip(axis + 1), affine @ flip, True
         return _with(oriented, affine, info)
 
 

@@ -107,18 +107,21 @@ class Classify(InferTask):
         prediction, answer = predictions[0], _answer(predictions[0], model)
         if not self.explains:
             return None, answer
-        explanation = _shown(prediction, request.get("finding"))
+        explanation = _shown(prediction, request.get("finding"), request.get("heatmap_series"))
         with tempfile.NamedTemporaryFile(suffix=".nii.gz", delete=False) as file:  # the server deletes it when sent
             write_nifti(Path(file.name), explanation, levels=len(self.labels) + 1)
         answer |= {"label_names": self.labels, "relevance": explanation.relevance.tolist()}
         return file.name, answer | {"heatmap_series": explanation.exam.facts.series}
 
 
-def _shown(prediction: Prediction, finding: str | None) -> Explanation:
-    """The map on the series that viewers are given, which is the first. `series` in a request names another."""
+def _shown(prediction: Prediction, finding: str | None, series: object) -> Explanation:
+    """By default the first finding's map, on the series that viewers are given, which is the first."""
     if (name := finding or next(iter(prediction.answers))) not in prediction.answers:
         raise UserError(f"there is no answer for {name}, only for {', '.join(prediction.answers)}.")
-    return prediction.answers[name].explanations[0]
+    for explanation in prediction.answers[name].explanations:
+        if series is None or str(series) in (label := explanation.exam.facts.series, label.partition(":")[0]):
+            return explanation
+    raise UserError(f"the series {series} was not read, only {prediction.series}.")
 
 
 def _answer(prediction: Prediction, model: Model) -> dict[str, Any]:
