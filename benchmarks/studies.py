@@ -4,7 +4,10 @@ Usage: python -m benchmarks.studies OUTPUT [recommended] [convnext] [sides] [joi
 """
 
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
+from subprocess import CalledProcessError
 
 import numpy as np
 from pydicom.uid import generate_uid
@@ -34,19 +37,19 @@ open(sys.argv[3], "w").write(f"{time.perf_counter() - began:.1f} {len(read)}")
 def brain(output, recipe):
     data, bundle, results = real_data("brain-studies"), output / recipe, output / f"{recipe}_eval"
     options = {"labels": "findings.csv", "findings": FINDINGS, "cache_dir": output / "cache"} | RECIPES[recipe]
-    training, _ = workflow(
-        BUNDLES["knee"], "train", recipe, "whole_study", dataset_dir=data, output_dir=bundle, **options
-    )
-    evaluation, _ = workflow(bundle, "evaluate", dataset_dir=data, output_dir=results, accept="unfamiliar")
+    began = time.perf_counter()
+    workflow(BUNDLES["knee"], "train", recipe, "whole_study", dataset_dir=data, output_dir=bundle, **options)
+    with suppress(CalledProcessError):  # some studies were refused
+        workflow(bundle, "evaluate", dataset_dir=data, output_dir=results)
     metrics, rows = read_json(results / "metrics.json"), read_csv(results / "predictions.csv")
-    header("Recipe", "Mean AUC", *metrics["findings"], "Scored without FLAIR", "Unfamiliar", "Minutes")
+    header("Recipe", "Mean AUC", *metrics["findings"], "Scored without FLAIR", "Refused", "Minutes")
     row(
         recipe,
         verdict(metrics["auc"], 0.85, 3),
         *(with_interval(own, "auc") for own in metrics["findings"].values()),
         sum(line["status"] == "ok" and "flair" not in line["series"] for line in rows),
-        f"{sum('unlike' in line['message'] for line in rows)} of {len(rows)}",
-        f"{(training + evaluation) / 60:.1f}",
+        f"{metrics['n_refused']} of {len(rows)}",
+        f"{(time.perf_counter() - began) / 60:.1f}",
     )
 
 
@@ -55,7 +58,7 @@ def sides(output):
     data = write_phantoms(output / "phantoms", "knee", (120, 120), findings=True, seed=3, shares=(0.45, 0.15, 0.4))
     options = {"dataset_dir": data, "findings": ",".join(["ACL", *KNEE_FINDINGS]), "cache_dir": output / "cache"}
     workflow(BUNDLES["knee"], "train", "cached", "whole_study", output_dir=output / "sides", **options)
-    workflow(output / "sides", "evaluate", dataset_dir=data, output_dir=output / "sides_eval", accept="unfamiliar")
+    workflow(output / "sides", "evaluate", dataset_dir=data, output_dir=output / "sides_eval")
     names, rows = ("Medial meniscus", "Lateral meniscus"), read_csv(output / "sides_eval/predictions.csv")
     header("Side", "Knees with one of the two", *names)
     for side in ("left", "right"):

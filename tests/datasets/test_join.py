@@ -68,19 +68,23 @@ def test_from_a_workbook_to_predictions_with_its_own_columns(tmp_path):
         write_study(tmp_path / "export", i, f"{i + 1:06d}")
         book.active.append([i + 1, i % 2, ["no", "yes", "?", "yes", "no", None][i % 6], "=AB"[i % 3], "done"])
     book.active.append([999, 1, "no", "A", "lost"])
+    book.active.append([None, 1, "no", "A", "lost"])
     book.save(sheet := tmp_path / "sheet.xlsx")
     options = {"labels": sheet, "findings": "ACL,Effusion"}
     assert "accession number 999" in refusal(train, KNEE, tmp_path / "export", tmp_path / "bundle", **options)
     bundle = train(KNEE, tmp_path / "export", tmp_path / "bundle", skip_unusable=True, **options)
     split = read_rows(bundle / "models/split.csv")
-    assert [(row["exam"], "999" in row["reason"]) for row in split if row["split"] == "left out"] == [("999", True)]
+    assert [(row["exam"], "999" in row["reason"]) for row in split if row["split"] == "left out"] == [
+        ("999", True),
+        ("row 27", False),
+    ]
 
-    rows = evaluate(bundle, tmp_path / "export", tmp_path / "eval", labels=sheet)
+    rows = evaluate(bundle, tmp_path / "export", tmp_path / "eval")
     assert [row["exam"] for row in rows] == [row["exam"] for row in split if row["split"] == "test"]
     assert all(row["accession"] == row["exam"].zfill(6) and row["table_status"] == "done" for row in rows)
     assert {row["Scanner"] for row in rows} <= {"A", "B", "'="}
     assert "999" in refusal(infer, bundle, tmp_path / "export", tmp_path / "out", labels=sheet)
-    assert len(read_rows(tmp_path / "out/predictions.csv")) == 25
+    assert len(read_rows(tmp_path / "out/predictions.csv")) == 26
 
 
 def test_check_lists_what_did_not_meet(tmp_path):

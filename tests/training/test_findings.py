@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 import mskmri
 from mskmri.cli import main
 from mskmri.config.workflows import open_workflow
+from mskmri.datasets.findings import classes_in
 from mskmri.datasets.splits import stratified_split
 from mskmri.model.trained import Model
 from mskmri.training.findings import FindingsLoss, as_tensor
@@ -89,6 +90,11 @@ def test_an_unproven_finding_gets_no_answer_while_the_others_do(several, data, t
     assert "several findings" in refusal(lambda: result.prediction) and "no answer" in refusal(lambda: result["Noise"])
 
 
+def test_starting_weights_for_findings_in_another_order_are_refused(several, data, tmp_path):
+    swapped = "Noise,Grade=none|small|large,Tear"
+    assert "in that order" in refusal(train, KNEE, data, tmp_path, start_from=several, findings=swapped)
+
+
 def test_one_findings_threshold_changes_alone(several, data, tmp_path):
     bundle = train(KNEE, data, tmp_path, start_from=several, backbone=None, learning_rate=None)
     before = [finding.decision for finding in Model.in_bundle(bundle).findings]
@@ -142,6 +148,8 @@ def test_the_fields_recipe_resumes_exactly_and_keeps_the_average(studies, tmp_pa
     first, second = (torch.load(max(tmp_path.glob(f"{name}/runs/*/last.pt"))) for name in ("whole", "broken"))
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert not torch.equal(first["weights"]["head.own.weight"], first["unaveraged"][-5])
+    tuned = Model.in_bundle(train(KNEE, studies, tmp_path / "tuned", start_from=whole, backbone=None, image_size=None))
+    assert tuned.description.preprocessing == Model.in_bundle(whole).description.preprocessing
     assert main(["export", str(whole), "--int8", "--dataset_dir", str(studies), "--max_auc_loss", "1"]) == 0
 
 
@@ -153,3 +161,23 @@ def test_compare_has_a_table_for_each_finding_and_an_ensemble(data, tmp_path):
     paths = [tmp_path / "ensembles/default", *tmp_path.glob("runs/default/fold*")]
     together, *each = (mskmri.load(p, accept="all").predict(data / "0079.npy").row["p_Grade_small"] for p in paths)
     assert together == pytest.approx(np.mean(each), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes"),
+    [
+        ("1,0,0.3,?,Yes,1e+00", "no,yes"),
+        ("full,normal,partial,", "normal,partial,full"),
+        ("abnormal,normal", "normal,abnormal"),
+        ("10,2,0", "0,2,10"),
+        ("Torn", "intact,torn"),
+        ("normal,partial,normal.", None),
+        ("left,right", None),
+    ],
+)
+def test_a_columns_classes_are_taken_only_where_they_are_plain(cells, classes):
+    arguments = "Cuff", cells.split(","), ["intact", "torn"], None
+    if classes:
+        assert classes_in(*arguments) == classes.split(",")
+    else:
+        assert "Give its classes in order" in refusal(classes_in, *arguments)

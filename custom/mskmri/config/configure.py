@@ -23,7 +23,7 @@ from mskmri.config.settings import SETTINGS, TRAIN, WIRING, Kept, Settings, pars
 from mskmri.config.workflows import find_overlay
 from mskmri.errors import UserError, install_excepthook
 from mskmri.files import read_json
-from mskmri.model.building import add_scripts_to_path, plain, standalone
+from mskmri.model.building import add_scripts_to_path, component_name, plain, standalone
 from mskmri.model.trained import Model
 
 _ELSEWHERE = {
@@ -55,8 +55,10 @@ def configure() -> None:
         _refuse_unused(given, own, call, root)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not parser.get("multi_gpu"):
         raise UserError("under torchrun, add configs/multi_gpu.json to --config_file, or each process works alone.")
-    _refuse_rewiring(parser, given, own, workflow is TRAIN)
-    if workflow is TRAIN:
+    if workflow is not TRAIN:
+        _refuse_rewired_scoring(call, given)
+    else:
+        _refuse_rewired_training(parser, given, own)
         chosen = {name for key in given for name in (key.replace("#", "::"), re.split("#|::", key)[0])}
         for key, value in adapt_training(_settings_of(parser), parser["_meta_::name"], own, chosen).items():
             parser[key] = _typed(key, value)
@@ -130,25 +132,24 @@ def _typed(key: str, value: Any) -> Any:
     return UserDict(typed) if SETTINGS[key].parse is values.pairs and typed else typed
 
 
-def _refuse_rewiring(parser: ConfigParser, given: Mapping[str, Any], own: Mapping[str, Any], is_training: bool) -> None:
+def _refuse_rewired_training(parser: ConfigParser, given: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     """Refuse what is usual in other bundles, and would here be ignored or lose the model."""
-    for key in (key.replace("#", "::") for key in given):
-        section, _, inner = key.partition("::")
-        if is_training and section == "train" and inner.partition("::")[0] in _ELSEWHERE:
-            raise UserError(f"train#{inner} would have no effect. Use {_ELSEWHERE[inner.partition('::')[0]]}.")
-        if not is_training and key in ("key_metric", "additional_metrics") and f"@{key}" not in str(parser.get()):
-            raise UserError(f"{key} would have no effect. Give metrics as evaluator#key_val_metric.")
-    if not is_training:
-        if (current_call().files and {"network", "network_def"} & given.keys()) or "CheckpointLoader" in str(
-            parser["handlers"]
-        ):
-            raise UserError("a model carries its own network and weights. Give another bundle's config, or --model.")
-    elif own and parser["network"] != own["network"]:
+    for section, entry, *_ in (re.split("#|::", f"{key}#") for key in given):
+        if section == "train" and entry in _ELSEWHERE:
+            raise UserError(f"train#{entry} would have no effect. Use {_ELSEWHERE[entry]}.")
+    if own and parser["network"] != own["network"]:
         raise UserError("the entry network is wiring. Give your network as network_def.")
-    elif "Validation'" not in str(parser.get("validate::key_metric::val_auc")):
-        raise UserError(
-            "validate#key_metric chooses and calibrates the model. Add yours to validate#additional_metrics."
-        )
+    if component_name(parser.get("validate::key_metric::val_auc")) != "Validation":
+        raise UserError("validate#key_metric chooses the epoch. Add your metric to validate#additional_metrics.")
+
+
+def _refuse_rewired_scoring(call: Call, given: Mapping[str, Any]) -> None:
+    for key in given.keys() & {"key_metric", "additional_metrics"}:
+        if f"@{key}" not in str(call.parser.get()):
+            raise UserError(f"{key} would have no effect. Give metrics as evaluator#key_val_metric.")
+    has_own_network = call.files and given.keys() & {"network", "network_def"}  # a host sets these for itself
+    if has_own_network or "CheckpointLoader" in map(component_name, call.parser["handlers"] or ()):
+        raise UserError("a model carries its own network and weights. Give another bundle's config, or --model.")
 
 
 def _refuse_unused(given: Mapping[str, Any], own: Mapping[str, Any], call: Call, root: Path) -> None:

@@ -45,7 +45,8 @@ def adapt_training(
         loader = settings.recipe["preprocessing"].get("transforms", [{}])[0]
         named = own_findings(Path(settings.dataset_dir), settings.labels, "LoadImageStudyd" in str(loader))
     if named:
-        return changes | _for_findings(settings, named, given)
+        changes |= _for_findings(settings, named, given)
+        return changes | (_keeping_sides_apart(settings.recipe | changes, given) if len(named) > 1 else {})
     classes, column = list(changes.get("classes", settings.classes)), (settings.columns or {}).get("label")
     if "finding" not in {*given, *changes} and (column or (classes, settings.task) != (own["classes"], own["task"])):
         changes["finding"] = finding_name(bundle_name, classes, settings.task, column)
@@ -57,18 +58,16 @@ def _for_findings(settings: Settings, named: Sequence[str], given: Collection[st
     has_classes = "classes" in given and len(named) == 1
     if not has_classes and any("=" not in entry for entry in named):
         values = label_values(settings.dataset_dir, settings.labels, [entry.partition("=")[0] for entry in named])
-        named = [
-            entry
-            if "=" in entry
-            else f"{entry}={'|'.join(classes_in(entry, own, settings.classes, settings.label_map))}"
-            for entry, own in zip(named, values, strict=True)
-        ]
+        named = list(named)
+        for i, (entry, cells) in enumerate(zip(named, values, strict=True)):
+            if "=" not in entry:
+                named[i] += "=" + "|".join(classes_in(entry, cells, settings.classes, settings.label_map))
     findings = findings_of(settings.classes, named)
     changes: dict[str, Any] = {"findings": [f"{own.column}={'|'.join(own.classes)}" for own in findings]}
     changes["classes"] = output_names(findings)
     if "finding" not in given and not (settings.start_from and "findings" not in given):
         changes["finding"] = ", ".join(str(own.column) for own in findings)
-    return changes | (_keeping_sides_apart(settings.recipe, given) if len(findings) > 1 else {})
+    return changes
 
 
 def _keeping_sides_apart(recipe: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:

@@ -185,7 +185,8 @@ class Cohort:
             if needed := [split for split in lacking if split != "test"]:
                 self.problems.append(
                     f"the class {name} is missing from {' and '.join(needed)}: it has {len(own)} readable exams of "
-                    f"{len(set(own))} patients; add exams, or change the split or {setting}{self._header_hint()}"
+                    f"{len(set(own))} patients; add exams, or change the split, --split_shares or {setting}"
+                    + self._header_hint()
                 )
             elif lacking and self.part("test"):
                 self.warnings.append(f"the class {name} is missing from test, so its metrics will be undefined")

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
+from difflib import SequenceMatcher
+from itertools import combinations
 from typing import Any
 
 from mskmri.console import some
@@ -16,12 +19,14 @@ _YES_OR_NO = ["no", "yes"]
 _ANSWERS = {"no": 0, "n": 0, "false": 0, "yes": 1, "y": 1, "true": 1}
 _UNKNOWN = {"", "?", "na", "n/a", "#n/a", "nan", "unknown", "unsure"}
 _HEALTHY = {"normal", "healthy", "intact", "negative", "neg", "absent", "control", "none", "no"}
+_GRADES = ("low", "mild", "small", "partial", "medium", "moderate", "high", "large", "severe", "full", "complete")
 _MOST_CLASSES = 8  # that are taken from a column unasked
 
 
 def _soft(value: object) -> float | None:
     text = str(value).strip().replace(",", ".")
-    return float(text) if re.fullmatch(r"(?i)0?\.\d+|\d(\.\d+)?e-\d+", text) else None
+    is_number = re.fullmatch(r"(?i)\d?\.\d+|\d(\.\d+)?e[-+]\d+", text)
+    return float(text) if is_number and float(text) <= 1 else None
 
 
 class Labels:
@@ -96,8 +101,18 @@ def output_names(findings: Sequence[Labels]) -> list[str]:
     return [f"{finding.column}: {name}" for finding in findings for name in finding.classes]
 
 
-def healthy_first(names: Collection[str]) -> list[str]:
-    return sorted(names, key=lambda name: (re.split(r"[\W_]", name.lower())[0] not in _HEALTHY, natural_key(name)))
+def is_healthy(name: str) -> bool:
+    return re.split(r"[\W_]", name.lower())[0] in _HEALTHY
+
+
+def _in_order(names: Collection[str]) -> list[str]:
+    """The healthy one, the usual grades in their order, and then the rest by name."""
+
+    def rank(name: str) -> int:
+        word = re.split(r"[\W_]", name.lower())[0]
+        return -1 if is_healthy(name) else _GRADES.index(word) if word in _GRADES else len(_GRADES)
+
+    return sorted(names, key=lambda name: (rank(name), natural_key(name)))
 
 
 def classes_in(column: str, cells: Collection[str], own: Sequence[str], label_map: Mapping | None) -> list[str]:
@@ -108,8 +123,10 @@ def classes_in(column: str, cells: Collection[str], own: Sequence[str], label_ma
         return _YES_OR_NO
     if values <= set(map(canonical, own)):
         return list(own)
-    names = healthy_first(values)
-    has_order = all(name.isdigit() for name in names) or re.split(r"[\W_]", names[0])[0] in _HEALTHY
+    names = _in_order(values)
+    words = [unicodedata.normalize("NFKC", name) for name in names if not name[-1].isdigit()]
+    has_typo = any(SequenceMatcher(None, *pair).ratio() > 0.86 for pair in combinations(words, 2))
+    has_order = not has_typo and (all(map(str.isdigit, names)) or is_healthy(names[0]))
     if not (has_order and 2 <= len(names) <= _MOST_CLASSES) or re.search("[|,=]", "".join(names)):
         raise UserError(
             f"the column {column} holds {some(names, 10)}. Give its classes in order, the healthy one first, "

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mskmri.datasets import sheets, tables
-from mskmri.datasets.findings import Labels, healthy_first, with_map
+from mskmri.datasets.findings import Labels, is_healthy, with_map
 from mskmri.datasets.records import Listing, Record, parse_split
 from mskmri.errors import UserError
 from mskmri.io.discovery import find_exams
@@ -305,4 +305,4 @@ def own_classes(root: Path, classes: Sequence[str], task: str) -> list[str] | No
         return None
     if any(len(find_exams(folder)) < 2 for folder, _ in _folders_by_split(root)):
         return None  # exams, not classes
-    return healthy_first(names)
+    return sorted(names, key=lambda name: not is_healthy(name))

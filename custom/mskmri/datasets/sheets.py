@@ -83,6 +83,10 @@ def _columns_of(candidates: Sequence[list[list[str]]]) -> str:
     return ", ".join(fullest)
 
 
+def _described(names: Sequence[str]) -> str:
+    return f"{names[0]} (or accession, or study_uid)" if "accession" in names else names[0]
+
+
 def read_rows(path: Path, required: Sequence[Sequence[str]], named: Iterable[str] = ()) -> tuple[list[str], Rows]:
     """The first line that has, for each entry of `required`, one of its column names, and the rows under it.
 
@@ -107,7 +111,7 @@ def read_rows(path: Path, required: Sequence[Sequence[str]], named: Iterable[str
     found = [(grid, line) for grid in candidates if (line := header_line(grid)) is not None]
     if not found:
         raise UserError(
-            f"{path} has no header with the columns {' and '.join(names[0] for names in required)}. Its columns are: "
+            f"{path} has no header with the columns {' and '.join(map(_described, required))}. Its columns are: "
             f"{_columns_of(candidates)}. Add a header, or name your columns: --columns image=File,label=Diagnosis, "
             "or --columns 'accession=Acc No' --findings ACL,Effusion."
         )

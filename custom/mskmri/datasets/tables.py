@@ -73,7 +73,7 @@ class _Locator:
         if len(matches) > 1:
             raise UserError(f"it could mean {' or '.join(sorted(m.name for m in matches))}; write the whole name")
         if not matches:
-            raise Missing(f"no such file or folder: {path}; paths are relative to the table")
+            raise Missing(f"no such file or folder: {path}; paths are relative to the table, not to --dataset_dir")
         return matches[0]
 
 
@@ -226,8 +226,11 @@ def _fill(
         faults.append("it has more cells than the header; put quotes around a value with a comma")
     if value["image"]:
         record.image = attempt(locate, value["image"]) or record.image
+    elif not record.exam and "image" in keys:
+        faults.append("the image cell is empty; fill it in or remove the row")
     elif not record.exam:
-        faults.append(f"the {'image' if 'image' in keys else 'accession'} cell is empty; fill it in or remove the row")
+        record.exam, record.fault = f"row {record.row}", "it has no accession number or study UID; fill one in"
+        record.image = locate.path(record.exam)
     record.labels = [attempt(finding, cell) for finding, cell in labels]
     record.patient = attempt(_patient, value["patient_id"])
     if "split" in keys:

@@ -34,8 +34,10 @@ def list_for_evaluation(
     if not model.is_trained or (dataset_dir is None and labels is None):
         return Listing()
     root, stored = Path(dataset_dir or "."), model.dataset
-    if labels is None and stored.get("sha256") and (root / Path(stored["source"]).name).is_file():
-        labels = Path(stored["source"]).name
+    if labels is None and stored.get("sha256"):
+        source = Path(stored["source"])
+        places = [source] * (stored.get("folder") == str(root.resolve())) + [root.absolute() / source.name]
+        labels = next((place for place in places if place.is_file()), None)
     table = find_table(root, labels)
     if stored and _is_training_source(table or root, stored):
         reading = {key: reading.get(key) or stored.get(key) for key in keys_kept(Kept.TABLE)}

@@ -107,7 +107,11 @@ def _read_all(readers: Readers) -> list[Volume]:
         try:
             volume = read()
         except Exception as error:  # a parser can raise anything on a damaged file
-            reason = str(error).removesuffix(".") if isinstance(error, UserError) else "it cannot be read"
+            reason = (
+                str(error).removesuffix(".")
+                if isinstance(error, UserError)
+                else f"it cannot be read ({type(error).__name__})"
+            )
             left_out.append(f"series {name} was left out: {reason}")
             continue
         volumes.setdefault(hashlib.sha256(volume.voxels.tobytes("A")).digest(), volume)

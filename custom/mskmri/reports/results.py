@@ -68,10 +68,12 @@ class EvaluationWriter:
         if not summary["n_exams"]:
             return
         names = ("auc", "accuracy", "sensitivity", "specificity", "f1_macro", "kappa_quadratic")
-        rows = [[name, with_interval(summary, name).ljust(22)] for name in names if name in summary and len(each) == 1]
+        rows = [[name, with_interval(summary, name)] for name in names if name in summary and len(each) == 1]
         if len(each) > 1:
             rows = [[f"auc of {name}", with_interval(own, "auc")] for name, own in each.items() if own["n_exams"]]
+            rows += [[f"auc of {name}", "no label in the table"] for name, own in each.items() if not own["n_exams"]]
             rows += [["their mean", f"{summary['auc']:.3f}"]] if summary["auc"] is not None else []
+        rows = [[name, figure.ljust(22)] for name, figure in rows]
         seen = f", {count} of them seen in training" if (count := summary["n_seen_in_training"]) else ""
         log.info(f"{summary['n_exams']} exams ({self.exams.split}){seen}, with 95% intervals:\n{aligned(rows)}")
         if why := ", ".join(f"{cause} {count}" for cause, count in summary["refused"].items()):

@@ -16,7 +16,7 @@ from mskmri.config.settings import Settings
 from mskmri.console import log
 from mskmri.datasets.cache import ExamCache
 from mskmri.datasets.cohort import Cohort, fit_for_training
-from mskmri.datasets.findings import findings_of
+from mskmri.datasets.findings import Labels, findings_of, output_names
 from mskmri.datasets.layouts import list_dataset
 from mskmri.datasets.loading import exam_loader
 from mskmri.errors import UserError
@@ -43,6 +43,8 @@ class TrainingJob:
         self.source, self.target = Path(settings.bundle_root), Path(settings.output_dir or settings.bundle_root)
         self.earlier = Model.in_bundle(settings.start_from) if settings.start_from else None
         self.findings = findings_of(settings.classes, settings.findings)
+        if self.earlier:
+            _require_same_findings(self.findings, self.earlier)
         self.operating_points = operating_points(
             [finding.classes for finding in self.findings],
             settings.operating_point,
@@ -143,3 +145,12 @@ class TrainingJob:
     def log_dir(self) -> str | None:
         """None in all processes but the first, and while the config is only being inspected."""
         return str(self.folder) if self.listing.records and distributed.rank() == 0 else None
+
+
+def _require_same_findings(findings: Sequence[Labels], earlier: Model) -> None:
+    """Weights are copied by their place, so in another order each finding would start from another's head."""
+    if len(findings) + len(earlier.findings) > 2 and output_names(findings) != output_names(earlier.label_columns):
+        raise UserError(
+            f"{earlier.bundle} is for {earlier.subject}. --start_from needs the same findings and classes, in that "
+            "order. Leave out --findings, or --start_from."
+        )

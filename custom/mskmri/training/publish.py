@@ -150,8 +150,9 @@ def _dataset(job: TrainingJob) -> dict[str, Any]:
         patients[split] = sorted(
             {canonical(e.record.patient) for e in job.audit.part(split) if e.record.patient} | {*earlier}
         )
+    folder = job.settings.dataset_dir and str(Path(job.settings.dataset_dir).resolve())
     sha256 = file_sha256(source) if source.is_file() else None
-    return {"source": str(source), "sha256": sha256, **job.settings.table, "patients": patients}
+    return {"source": str(source), "sha256": sha256, "folder": folder, **job.settings.table, "patients": patients}
 
 
 def closing_message(job: TrainingJob, model: Model, bundle: Path) -> str:
@@ -165,8 +166,8 @@ def closing_message(job: TrainingJob, model: Model, bundle: Path) -> str:
         lines.append(f"Its reports call the finding: {model.finding.name}. Training takes another name as --finding.")
     if cohort.left_out:
         lines.append(f"{len(cohort.left_out)} exams were left out. {bundle / 'models/split.csv'} has the reasons.")
-    if store.earlier_models(bundle):
-        lines.append(f"Earlier models are kept in {bundle / 'models/previous'}.")
+    if any((folder / "model.pt").exists() for folder in store.earlier_models(bundle)):
+        lines.append(f"Earlier models, and any exports of them, are kept in {bundle / 'models/previous'}.")
     commands = [workflow_command(bundle, "evaluate", *data, "--output_dir", "eval")]
     if model.is_proven:
         commands.append(workflow_command(bundle, "inference", "--dataset_dir", "EXAMS", "--output_dir", "predictions"))
