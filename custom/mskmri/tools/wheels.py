@@ -23,10 +23,10 @@ _BUNDLE_FILES = (
     "configs/metadata.json", "configs/logging.conf",
 )  # fmt: skip
 OVERLAYS = (
-    "cached", "classical", "cross_entropy", "densenet", "dinov2", "efficientnet", "elnet",
+    "cached", "classical", "convnext", "cross_entropy", "densenet", "dinov2", "efficientnet", "elnet",
     "fast", "flips", "gated_attention", "googlenet", "literal", "mobilenet", "mrnet", "mrpyrnet_elnet",
     "mrpyrnet_mrnet", "mrpyrnet_slice_weight", "multi_gpu", "patches", "no_attention", "pavit_literal", "recommended",
-    "resnet_space", "slice_transformer", "squared_penalty", "three_planes", "vgg", "vgg_weighted",
+    "resnet_space", "slice_transformer", "squared_penalty", "three_planes", "vgg", "vgg_weighted", "whole_study",
 )  # fmt: skip
 _LOCAL_PATH = re.compile(r"""(?:^|(?<!\+ )["'])(?:/\w|~/|[A-Za-z]:\\)""")
 
