@@ -54,7 +54,7 @@ def main():
         joint, overlays, overrides, targets = RUNS[name]
         bundle, options = output / name, {"dataset_dir": data, "cache_dir": output / "cache"}
         seconds, _ = workflow(BUNDLES[joint], "train", *overlays, output_dir=bundle, **options, **overrides)
-        workflow(bundle, "evaluate", dataset_dir=data, output_dir=output / f"{name}_eval")
+        workflow(bundle, "evaluate", dataset_dir=data, output_dir=output / f"{name}_eval", accept="unfamiliar")
         test, raw = read_json(output / f"{name}_eval/metrics.json"), uncalibrated(bundle, data)
         aucs = Model.in_bundle(bundle).finding.validation.auc, test["auc"]
         cells = [verdict(auc, target, 3) if target else f"{auc:.3f}" for auc, target in zip(aucs, targets, strict=True)]
