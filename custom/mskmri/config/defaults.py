@@ -63,7 +63,7 @@ def _for_findings(settings: Settings, named: Sequence[str], given: Collection[st
             if "=" not in entry:
                 named[i] += "=" + "|".join(classes_in(entry, cells, settings.classes, settings.label_map))
     findings = findings_of(settings.classes, named)
-    changes: dict[str, Any] = {"findings": [f"{own.column}={'|'.join(own.classes)}" for own in findings]}
+    changes: dict[str, Any] = {"findings": [own.entry for own in findings]}
     changes["classes"] = output_names(findings)
     if "finding" not in given and not (settings.start_from and "findings" not in given):
         changes["finding"] = ", ".join(str(own.column) for own in findings)

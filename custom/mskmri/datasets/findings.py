@@ -45,6 +45,11 @@ class Labels:
         mapped = {canonical(key): self.get(target) for key, target in (label_map or {}).items()}
         self._numbers |= {key: number for key, number in mapped.items() if number is not None}
 
+    @property
+    def entry(self) -> str:
+        """As `--findings` gives it."""
+        return f"{self.column}={'|'.join(self.classes)}"
+
     def get(self, value: object) -> int | None:
         return self._numbers.get(canonical(value))
 

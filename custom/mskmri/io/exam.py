@@ -156,7 +156,7 @@ def series_name(file: Path) -> str:
 
 
 def plane_named(path: Path) -> str | None:
-    planes = vocabulary.PLANES | {"axial": "ax, axi*, tra, transv*"}
+    planes = vocabulary.PLANES | {"axial": vocabulary.AXIAL}
     named = vocabulary.meanings(vocabulary.plain(path.name), planes)
     return named[0] if len(named) == 1 else None
 

@@ -75,6 +75,7 @@ PLANES = {
     "sagittal": "sag, sagit*, sagg*, psag, osag, parasag*, strzal*",
     "coronal": "cor, coro, coron*, pcor, ocor, paracor*, kor, koron*, frontal*, czol*",
 }
+AXIAL = "ax, axi*, tra, transv*"  # for the names of files. In DICOM, the geometry always tells this plane
 
 WEIGHTINGS = {
     "t1": "t1",
@@ -141,7 +142,8 @@ SERIES_WORDS = ", ".join(
         *WEIGHTINGS.values(),
         STIR,
         FLAIR,
-        "ax, axi*, tra, transv*, w, c, fs, fatsat, tse, fse, pre, post, gd, ce",
+        AXIAL,
+        "w, c, fs, fatsat, tse, fse, pre, post, gd, ce",
     ]
 )
 

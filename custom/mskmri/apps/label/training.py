@@ -89,7 +89,7 @@ class Train(TrainTask):
         write_json(table := datastore.folder / f"{self.bundle.name}.json", rows)
         candidate = self.bundle.folder / "runs" / f"candidate-{store.stamp()}"
         settings |= {"labels": table, "output_dir": candidate, "accept": self.bundle.accept}
-        named = tuple(f"{own.column}={'|'.join(own.classes)}" for own in model.label_columns if own.column)
+        named = tuple(own.entry for own in model.label_columns if own.column)
         settings |= {"findings": named} if named else {"classes": tuple(model.classes)}
         with tempfile.TemporaryDirectory() as scratch:
             write_json(recipe := Path(scratch, "recipe.json"), recipe_of(model.description.recipe))
