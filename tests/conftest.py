@@ -19,6 +19,16 @@ def private_folders(tmp_path_factory):
     os.environ.update(XDG_CACHE_HOME=str(home / "cache"), XDG_DATA_HOME=str(home / "data"))
 
 
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
 @pytest.fixture(scope="session")
 def binary_data(tmp_path_factory):
     splits = ["train"] * 16 + ["val"] * 8 + ["test"] * 8 + ["val"] * 8

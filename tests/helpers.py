@@ -150,3 +150,9 @@ def oblique_study(folder, plane, **tags):
     geometry = {"spacing": (0.6, 0.9, 3.5), "turn": (9, -7, 14), "origin": (-70, 12, 30)}
     write_series(folder, pixels, plane, SeriesNumber=4, SeriesDescription=f"{plane[:3]} PD FS", **geometry, **tags)
     return write_series(folder, stack(4, (2, 16, 16)), "axial", SeriesDescription="Localizer", **tags)
+
+
+def picture(viewer):
+    """What a viewer in a browser shows, once it has drawn."""
+    viewer.page.wait_for_timeout(150)
+    return viewer.locator("canvas").evaluate("canvas => canvas.toDataURL()")

@@ -94,6 +94,16 @@ def _compare(arguments: Arguments) -> None:
     compare(arguments.data, bundle, rows, arguments.output_dir, **options)
 
 
+def _crossvalidate(arguments: Arguments) -> None:
+    bundle = find_bundle(arguments.bundle)
+    overlays = [find_overlay(name, bundle) for name in arguments.overlays]
+    from mskmri.tools.compare.rows import Row
+    from mskmri.tools.compare.runner import cross_validate
+
+    row = Row("Cross-validation", "", overlays)
+    cross_validate(arguments.data, bundle, row, arguments.output_dir, arguments.folds, arguments.overrides)
+
+
 def _install(arguments: Arguments) -> None:
     from mskmri.tools.install import install
 
@@ -162,6 +172,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=int, default=8000, help="(default: 8000)")
     add("--accept", default="", help=_ACCEPT)
     add("--labels_dir", type=Path, help="where labels are kept (default: STUDIES/labels, or your user data folder)")
+
+    summary = "score every exam with a model that never saw its patient, and list doubtful labels"
+    add = command(_crossvalidate, summary, takes_settings=True)
+    add("data", type=Path, help="the dataset's folder")
+    add("--bundle", required=True, help="a bundle's folder or name")
+    add("--overlays", nargs="+", default=[], metavar="NAME", help="the recipe, such as recommended")
+    add("--folds", type=int, default=5, help="(default: 5)")
+    add("--output_dir", "-o", type=Path, default=Path("crossvalidation"), help="(default: crossvalidation)")
 
     add = command(_compare, "train several systems on the same splits, and tabulate them", takes_settings=True)
     add("data", type=Path, help="the dataset's folder")

@@ -74,7 +74,7 @@ class Result:
         """By series. Each is in [0, 1], on the grid that `read_exam` gives."""
         if not (explanations := self._answer(self.finding).explanations):
             raise UserError("there is no heatmap. Call predict with explain=True.")
-        return {own.exam.facts.series: on_own_grid(own) / np.float32(255) for own in explanations}
+        return {own.exam.facts.series: on_own_grid(own) for own in explanations}
 
     @property
     def heatmap(self) -> np.ndarray:

@@ -10,14 +10,15 @@ import fnmatch
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from mskmri.errors import UserError
-from mskmri.files import file_sha256, replacing
+from mskmri.files import file_sha256, replacing, write_csv
 
 MARKER = ".mskmri-output"
 # Format 1 marked a folder without listing its files.
@@ -89,6 +90,10 @@ class OutputFolder:
         with replacing(self.path / name, durable=False) as scratch:
             yield scratch
             self.record(name, file_sha256(scratch))
+
+    def write_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        with self.writing(name) as scratch:
+            write_csv(scratch, list(dict.fromkeys(key for row in rows for key in row)), rows)
 
     def claim(self, name: str) -> Path:
         """The path of a folder that will be ours as a whole, or of a file that will grow."""

@@ -7,19 +7,22 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mskmri
 from mskmri.datasets.prepared import prepare
 from mskmri.datasets.records import Record
 from mskmri.inference.explain.explainer import Explainer, Explanation
 from mskmri.inference.runtime import runnable
+from mskmri.model.decision import Decision
 from mskmri.model.trained import Model
 from mskmri.reports.grid import on_own_grid
-from tests.helpers import infer, make_series, probabilities, read_rows, refusal, save_series, stack
+from mskmri.reports.pages import viewer_cases
+from tests.helpers import KNEE, infer, make_series, probabilities, read_rows, refusal, save_series, stack, train
 
 
-def explain(bundle, path, method, target=None):
+def explain(bundle, path, method):
     model = Model.in_bundle(bundle)
     exam = prepare(model.preprocessing(), Record("exam", path))
-    return exam, Explainer(model, runnable(model), method)(exam, () if target is None else [target])[1][0][0]
+    return exam, Explainer(model, runnable(model), method)(exam, [model.finding.name])[1][model.finding.name][0]
 
 
 def as_map(values):
@@ -44,7 +47,7 @@ def test_a_map_returns_to_the_voxel_it_came_from(knee, tmp_path_factory, axes, f
     steps = Model.in_bundle(knee).preprocessing()
     steps.transforms[-1].transform.size = 96
     exam = prepare(steps, Record("exam", path))
-    heat = on_own_grid(Explanation(exam, "", 0, exam.image[0].numpy()))
+    heat = on_own_grid(Explanation(exam, "", exam.image[0].numpy()))
     assert heat.shape == image.shape and heat.argmax() == image.get_fdata().argmax()
 
 
@@ -59,7 +62,9 @@ def test_a_flipped_and_permuted_file_has_the_same_map_in_patient_space(bundle, t
     first, second = (nibabel.as_closest_canonical(nibabel.load(tmp_path / "out" / row["heatmap"])) for row in rows)
     np.testing.assert_allclose(first.affine, second.affine, atol=1e-3)
     np.testing.assert_allclose(first.get_fdata(), second.get_fdata(), atol=0.01)
-    assert first.get_fdata().max() == pytest.approx(1)
+    assert (first.get_fdata().max() >= 0.5) == (
+        rows[0]["prediction"] != Model.in_bundle(bundle).classes[0]
+    ) or plane != "sagittal"
     np.testing.assert_allclose(
         probabilities(rows), probabilities(infer(bundle, tmp_path / "exams", tmp_path / "plain")), atol=1e-5
     )
@@ -69,13 +74,13 @@ def test_a_flipped_and_permuted_file_has_the_same_map_in_patient_space(bundle, t
 
 
 def test_gradcam_equals_the_textbook_formula(knee, binary_data):
-    exam, explanation = explain(knee, binary_data / "0025.npy", "gradcam", target=1)
+    exam, explanation = explain(knee, binary_data / "0025.npy", "gradcam")
     network = Model.in_bundle(knee).network()
     maps = network.features(exam.image.transpose(0, 1), None)
     logits = network.scores(maps, None)[0, 0]
     (gradient,) = torch.autograd.grad(logits[1] - logits[0], maps)
     expected = (gradient.mean(dim=(2, 3), keepdim=True) * maps).sum(dim=1).relu()
-    np.testing.assert_allclose(explanation.maps, as_map(expected), atol=1e-3)
+    np.testing.assert_allclose(explanation.maps / explanation.peak, as_map(expected), atol=1e-3)
 
 
 @pytest.mark.parametrize(("method", "first"), [("rollout", 0), ("last_attention", -1)])
@@ -94,12 +99,23 @@ def test_rollout_equals_the_product_of_timms_own_matrices(shoulder, graded_data,
     product = torch.eye(5)
     for attention in matrices[first:]:
         product = F.normalize(attention + torch.eye(5), p=1, dim=2) @ product
-    np.testing.assert_allclose(explanation.maps, as_map(product[:, 0, 1:].reshape(-1, 2, 2)), atol=1e-4)
+    np.testing.assert_allclose(
+        explanation.maps / explanation.peak, as_map(product[:, 0, 1:].reshape(-1, 2, 2)), atol=1e-4
+    )
 
 
-def test_the_default_map_depends_on_the_class(bundle, binary_data):
-    maps = [explain(bundle, binary_data / "0025.npy", "gradient", target)[1].maps for target in (0, 1)]
-    assert np.abs(maps[0] - maps[1]).max() > 0.05
+def test_the_map_is_of_the_finding_and_faint_without_one(tmp_path, binary_data):
+    bundle = train(KNEE, binary_data, tmp_path / "model", "cached", epochs=8, learning_rate=3e-3, image_size=64)
+    model, peaks = mskmri.load(bundle, accept="all"), {0: [], 1: []}
+    for i in range(24, 32):
+        peaks[i % 2].append(model.predict(binary_data / f"{i:04d}.npy", explain=True).heatmap.max())
+    assert max(peaks[0]) < 0.5 < min(peaks[1])
+
+    model.model.finding.decision = Decision("strict", 1, 0.9999)  # so that the tear is missed
+    missed = model.predict(binary_data / "0025.npy", explain=True)
+    place = np.unravel_index(missed.heatmap.argmax(), missed.heatmap.shape)
+    assert missed.prediction == "intact" and place[0] == 1 and missed.heatmap.max() < 0.5
+    assert viewer_cases(missed.details, missed.details.answers["ACL tear"], missed.exam)[0]["data"]["start"] == 1
 
 
 def test_a_method_for_the_other_kind_of_backbone_is_refused(knee, binary_data):

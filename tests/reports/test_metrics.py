@@ -89,7 +89,7 @@ def test_an_absent_class_is_undefined_with_its_reason():
     assert summary["auc"] is summary["f1_macro"] is summary["per_class"]["b"]["recall"] is None
     assert "no exam is of the class b" in summary["undefined"]["auc"]
     assert summary["accuracy"] == 0.75 and summary["per_class"]["c"]["auc"] == 1
-    assert summary["intervals"]["per_class"]["c"]["auc"] is None  # not a misleading [1, 1]
+    assert summary["intervals"]["per_class"]["c"]["auc"] == pytest.approx([0.025**0.5, 1])  # not a misleading [1, 1]
 
 
 def test_the_paired_test_tells_a_gain_from_chance():

@@ -2,20 +2,11 @@ import shutil
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
-from tests.helpers import evaluate, infer, read_rows, write_arrays, write_rows
+from tests.helpers import evaluate, infer, picture, read_rows, write_arrays, write_rows
 
 MARKUP = '<img src=x onerror="document.title=1">&<b>.npy'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
 
 
 @pytest.mark.parametrize("workflow", [evaluate, infer])
@@ -35,13 +26,14 @@ def test_the_viewer_works_in_a_browser(browser, knee, tmp_path, workflow):
     viewer = page.locator(".viewer", has_text=MARKUP)
     assert viewer.locator("h3").inner_text() == MARKUP and page.title() != "1"
     viewer.locator("input[type=range]").fill("0")
-    first = viewer.locator(".slice").get_attribute("src")
+    expect(viewer.locator("output")).to_have_text("Slice 1 of 4")
+    pictures = {picture(viewer)}
     viewer.locator(".stage").dispatch_event("wheel", {"deltaY": 100})
-    assert viewer.locator("output").inner_text() == "Slice 2 of 4"
-    assert viewer.locator(".slice").get_attribute("src") != first and viewer.locator(".heat").is_visible()
-    viewer.get_by_label("Heatmap", exact=True).and_(page.locator("input")).uncheck()
-    assert not viewer.locator(".heat").is_visible()
-    page.wait_for_load_state()
+    expect(viewer.locator("output")).to_have_text("Slice 2 of 4")
+    viewer.get_by_label("Amplify").check()
+    pictures.add(picture(viewer))
+    viewer.get_by_label("Heatmap", exact=True).uncheck()
+    assert len(pictures | {picture(viewer)}) == 3
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert not complaints and [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
     if workflow is evaluate:

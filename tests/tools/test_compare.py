@@ -11,7 +11,7 @@ from mskmri.datasets.phantoms import write_phantoms
 from mskmri.model.trained import Model
 from mskmri.tools.compare import runner
 from mskmri.tools.compare.rows import SETS, parse_rows
-from tests.helpers import infer, probabilities, read_rows, write_arrays
+from tests.helpers import infer, probabilities, read_rows, write_arrays, write_rows
 
 SMALL = ["--backbone", "test_resnet", "--pretrained", "false", "--image_size", "32", "--epochs", "1"]
 
@@ -46,7 +46,7 @@ def test_folds_part_no_patient_spare_the_test_split_and_make_an_ensemble(tmp_pat
     splits = ["train"] * 28 + ["val"] * 8 + ["test"] * 4
     data = write_arrays(tmp_path / "data", [0, 0, 1, 1] * 10, splits, patients=[f"p{i // 2}" for i in range(40)])
     assert compare(data, tmp_path / "out", "--rows", "default", "--folds", "3", "--ensemble") == 0
-    folds, scored = sorted(tmp_path.glob("out/runs/default/fold*")), []
+    folds, scored = sorted(tmp_path.glob("out/runs/default/fold?")), []
     for fold in folds:
         test = json.loads((fold / "scored.json").read_text())["test"]
         assert not {item["patient_id"] for item in test} & {row["patient_id"] for row in Model.in_bundle(fold).split}
@@ -60,6 +60,41 @@ def test_folds_part_no_patient_spare_the_test_split_and_make_an_ensemble(tmp_pat
         found = probabilities(infer(ensemble, data / "0038.npy", tmp_path / "one", **options))
         np.testing.assert_allclose(found, np.mean(each, axis=0), atol=1e-4)
     assert len(infer(ensemble, data, tmp_path / "eval", "evaluate")) == 4
+    assert len(read_rows(tmp_path / "out/runs/default/predictions.csv")) == 36
+
+
+def test_cross_validation_pools_its_folds_finds_a_wrong_label_and_remembers_its_table(tmp_path):
+    data = write_arrays(tmp_path / "data", [0, 1] * 24)
+    rows = [
+        {"Scan": row["image"], "ACL": "NP"[(i % 2) ^ (i == 9)], "site": "AAABBC"[i // 8], "Reader": "NP"[i % 2]}
+        for i, row in enumerate(read_rows(data / "labels.csv"))
+    ]
+    write_rows(data / "labels.csv", rows).rename(data / "sheet.csv")
+    table = ["--labels", "sheet.csv", "--columns", "image=Scan,label=ACL", "--label_map", "N=intact,P=torn"]
+    recipe = ["--overlays", "cached", "--backbone", "test_resnet", "--pretrained", "false", "--image_size", "64"]
+    words = [
+        "--bundle",
+        "knee_acl_tslice",
+        "--folds",
+        "3",
+        "--test_on",
+        "site=C",
+        "--readers",
+        "Reader",
+        *table,
+        *recipe,
+    ]
+    out = tmp_path / "out"
+    assert main(["crossvalidate", str(data), "-o", str(out), *words]) == 0
+
+    pooled, folds = read_rows(out / "predictions.csv"), read_rows(out / "folds.csv")
+    assert [(row["exam"], row["site"]) for row in pooled] == [(row["Scan"], row["site"]) for row in rows[:40]]
+    for fold in folds:
+        own = [row for row in pooled if row["fold"] == fold["fold"]]
+        assert float(fold["auc"]) == pytest.approx(roc_auc_score([r["label"] for r in own], probabilities(own)[:, 1]))
+    assert len(folds) == 3 and read_rows(out / "doubtful_labels.csv")[0]["exam"] == "0009.npy"
+    assert "Labels most likely wrong" in (out / "report.html").read_text() and (out / "tables/readers.csv").exists()
+    assert [row["site"] for row in infer(out / "ensemble", data, tmp_path / "eval", "evaluate")] == ["C"] * 8
 
 
 def test_published_figures_stand_beside_ours_on_mrnet(tmp_path):

@@ -71,6 +71,7 @@ class Settings:
     columns: dict[str, str] | None = _setting(pairs, EVERY, Kept.TABLE)
     label_map: dict[str, str] | None = _setting(pairs, EVERY, Kept.TABLE)
     series: str | None = _setting(text, EVERY, Kept.TABLE)
+    test_on: dict[str, str] | None = _setting(pairs, TRAIN | EVALUATE, Kept.TABLE)
 
     findings: tuple[str, ...] = _setting(names, TRAIN, Kept.RECIPE, ())
     finding: str = _setting(name, TRAIN, Kept.FREE, "")
@@ -107,6 +108,7 @@ class Settings:
     explain_method: str = _setting(text, SCORING, default="gradient")
     split: str = _setting(values.split, EVALUATE, default="test")
     group_by: tuple[str, ...] = _setting(names, EVALUATE, default=())
+    readers: tuple[str, ...] = _setting(names, EVALUATE, default=())
     allow_overlap: bool = _setting(boolean, EVALUATE, default=False)
     report: bool = _setting(boolean, EVALUATE, default=True)
 

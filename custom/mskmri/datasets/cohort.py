@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 
 from mskmri.console import aligned, log, some
 from mskmri.datasets.cache import Entry, ExamCache
 from mskmri.datasets.findings import Labels, output_names
 from mskmri.datasets.prepared import Refusal
-from mskmri.datasets.records import SPLITS, Listing, Record, raise_problems
+from mskmri.datasets.records import LEFT_OUT, SPLITS, Listing, Record, raise_problems
+from mskmri.datasets.shortcuts import HELPS, Shortcuts, find_shortcuts
 from mskmri.datasets.splits import linked_groups, stratified_split
 from mskmri.errors import NotAccepted, UserError, bullets
 
@@ -51,10 +53,12 @@ class Cohort:
         self.problems, self.warnings = list(listing.problems), list[str]()
         self.is_split = any(record.split for record in listing.records)
         self.entries, self.unlabelled, self.accepted = list[Entry](), list[Entry](), set[str]()
-        self.refusals = [Refusal(record, record.fault) for record in listing.records if record.fault]
-        for result in cache.fill([record for record in listing.records if not record.fault]):
+        wanted = [record for record in listing.records if record.split != LEFT_OUT]
+        self.refusals = [Refusal(record, record.fault) for record in wanted if record.fault]
+        for result in cache.fill([record for record in wanted if not record.fault]):
             self._admit(result, accept or ())
         self.left_out = [(refusal.record, refusal.reason) for refusal in self.refusals] * skip
+        self.could_skip = bool(self.refusals) and not skip
         self._list_absentees(skip)
         if self.entries:
             self._name_patients()
@@ -63,6 +67,7 @@ class Cohort:
                 entry.group = group
             if len(sizes := {tuple(entry.facts.size) for entry in self.entries}) > 1:
                 self.problems.append(f"preprocessing leaves slices of {len(sizes)} sizes; end it with ResizeSlicesd")
+            self._protect_test()
             self._split(seed, shares, earlier or {})
             self._find_leaks()
             self._find_missing_classes()
@@ -132,6 +137,35 @@ class Cohort:
         if unknown := sum(not entry.record.patient for entry in self.entries):
             which = "each exam is" if unknown == len(self.entries) else f"each of {unknown} exams is"
             self.warnings.append(f"with no patient_id or DICOM PatientID, {which} taken as its own patient")
+
+    def _protect_test(self) -> None:
+        tested = {entry.group for entry in self.part("test")}
+        shared = [entry for entry in self.entries if entry.record.yields_to_test and entry.group in tested]
+        self.entries = [entry for entry in self.entries if not (entry.record.yields_to_test and entry.group in tested)]
+        marked = [record for record in self.listing.records if record.split == LEFT_OUT]
+        reasons = {
+            "their patient has an exam in the test split": [entry.record for entry in shared],
+            "the table marks them as test, and --test_on names others": marked,
+        }
+        for reason, records in reasons.items():
+            self.left_out += [(record, reason) for record in records]
+            if records:
+                names = some([record.where for record in records])
+                self.warnings.append(f"{len(records)} exams are left out, because {reason}: {names}")
+
+    @cached_property
+    def shortcuts(self) -> list[Shortcuts | None]:
+        """For each finding, over all splits."""
+        found = []
+        for i, finding in enumerate(self.findings):
+            known = [(entry, label) for entry in self.entries if (label := entry.record.label_of(i)) is not None]
+            exams, groups = [(e.record, e.facts) for e, _ in known], [entry.group for entry, _ in known]
+            found.append(find_shortcuts(exams, [label for _, label in known], groups, finding.classes))
+        return found
+
+    def shortcuts_that_reach(self, auc: float) -> list[str]:
+        pairs = zip(self.findings, self.shortcuts, strict=True)
+        return [f"{finding.column or 'the label'} has an {own}" for finding, own in pairs if own and own.reach(auc)]
 
     def _split(self, seed: int, shares: Mapping[str, float], earlier: Mapping[str, str]) -> None:
         if not self.part("val"):
@@ -216,9 +250,11 @@ def _assign(pool: Sequence[Entry], shares: Mapping[str, float], seed: int, earli
 
 def fit_for_training(cohort: Cohort) -> Cohort:
     """`cohort`, or one error that lists every problem."""
-    if cohort.refusals and cohort.entries and not cohort.left_out:
+    if cohort.could_skip and cohort.entries:
         log.info("Note: --skip_unusable true leaves out the exams that are missing or cannot be used.")
     raise_problems(cohort.listing.source or "", cohort.problems)
     if cohort.entries:
         log.info(cohort.summary())
+        for text in cohort.shortcuts_that_reach(HELPS):
+            log.info(f"Warning: {text}. A model can score that without seeing the finding.")
     return cohort

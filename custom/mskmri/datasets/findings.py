@@ -37,7 +37,7 @@ class Labels:
     """
 
     def __init__(self, classes: Sequence[str], column: str | None = None, label_map: Mapping | None = None) -> None:
-        self.classes, self.column = list(classes), column
+        self.classes, self.column, self.label_map = list(classes), column, label_map
         self._numbers = {str(i): i for i in range(len(classes))} | (_ANSWERS if self.classes == _YES_OR_NO else {})
         if all(canonical(name).isdigit() for name in classes):  # classes named 1, 2, 3 have no class 0
             self._numbers = {}

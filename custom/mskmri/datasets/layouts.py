@@ -11,6 +11,7 @@ from typing import Any
 from mskmri.datasets import sheets, tables
 from mskmri.datasets.findings import Labels, is_healthy, with_map
 from mskmri.datasets.records import Listing, Record, parse_split
+from mskmri.datasets.splits import hold_out
 from mskmri.errors import UserError
 from mskmri.io.discovery import find_exams
 from mskmri.io.walk import is_clutter
@@ -32,6 +33,7 @@ def list_dataset(
     plane: str = "sagittal",
     task: str = "acl",
     series: str | None = None,
+    test_on: Mapping[str, str] | None = None,
     cache_dir: str | None = None,
 ) -> Listing:
     """The labelled exams of a dataset. With neither `dataset_dir` nor `labels` it is empty.
@@ -39,6 +41,7 @@ def list_dataset(
     Args:
         task: which of MRNet's labels to use, unless the findings are named after them.
         series: the series of each DICOM study for which the table names none.
+        test_on: the test split is the rows with these values in these columns.
     """
     if dataset_dir is None and labels is None:
         return Listing()
@@ -57,6 +60,8 @@ def list_dataset(
         listing = _class_folders(root, findings[0], plane)
     _name_series(listing.records, series)
     _drop_repeats(listing, findings)
+    if test_on:
+        hold_out(listing, test_on)
     return listing
 
 

@@ -18,9 +18,15 @@ from mskmri.datasets.records import Record
 from mskmri.errors import Cause, Objection, UserError, user_error_behind
 from mskmri.files import digest
 from mskmri.io.geometry import SIDES, axis_along, spacings
-from mskmri.io.volume import BothSides, ExamInfo, Identity
+from mskmri.io.volume import BothSides, ExamInfo, Identity, Origin
 from mskmri.transforms.slices import fingerprint
 
+MEASURES = {
+    "slices": ("slice count", ""),
+    "slice_spacing": ("slice spacing", " mm"),
+    "pixel_spacing": ("pixel spacing", " mm"),
+    "field_of_view": ("field of view", " mm"),
+}
 _FOLDERS = re.compile(r"""(?<![^\s'"(])(?:[A-Za-z]:)?[/\\](?:[^\s/\\'"]+[/\\])+""")
 
 
@@ -37,15 +43,18 @@ class Facts:
     roles: list[str] = field(default_factory=list)
     patient: str | None = None
     identity: Identity = field(default_factory=Identity)
+    origin: Origin = field(default_factory=Origin)
     notes: list[str] = field(default_factory=list)
     objections: list[Objection] = field(default_factory=list)
     slice_spacing: float | None = None
     pixel_spacing: float | None = None
     field_of_view: float | None = None
+    matrix: str = ""  # the rows and columns of a slice as it was read
+    gross_size: float = 0.0  # the share of a slice that tissue fills
     parts: list[Facts] = field(default_factory=list)  # of a whole study: one for each series
 
     def __post_init__(self) -> None:
-        self.identity = Identity(*self.identity)  # JSON has made lists of them
+        self.identity, self.origin = Identity(*self.identity), Origin(*self.origin)  # JSON has made lists of them
         self.objections = [Objection(Cause(cause), text) for cause, text in self.objections]
         self.parts = [Facts(**part) if isinstance(part, dict) else part for part in self.parts]
 
@@ -75,6 +84,11 @@ class Facts:
     def slices(self) -> int:
         return self.lengths[0]
 
+    @property
+    def description(self) -> str:
+        """The series' name without its number."""
+        return re.sub(r"(^|(?<=\| ))\d+(: |$)", "", self.series)
+
     @classmethod
     def of(cls, info: ExamInfo, image: torch.Tensor, lengths: Sequence[int] = ()) -> Facts:
         planes = [info, *info.others]
@@ -88,6 +102,9 @@ class Facts:
             roles=[str(plane.role) for plane in planes if plane.role],
             patient=info.patient,
             identity=info.identity,
+            origin=info.origin,
+            matrix=" x ".join(map(str, info.display.shape[1:])) if info.display else "",
+            gross_size=_gross_size(image[0]),
             notes=[f"{plane.plane}: {note}" if info.others else note for plane in planes for note in plane.notes],
             objections=list(dict.fromkeys(objection for plane in planes for objection in plane.objections)),
         )
@@ -96,6 +113,14 @@ class Facts:
             facts.slice_spacing, facts.pixel_spacing = round(float(spacing[0]), 3), round(float(spacing[1:].max()), 3)
             facts.field_of_view = round(float((spacing * info.display.shape)[1:].max()), 1)
         return facts
+
+
+def _gross_size(slices: torch.Tensor) -> float:
+    """Both the level of tissue and the median over slices are such that a lesion hardly moves them."""
+    step = max(1, slices.shape[-1] // 64)
+    coarse = slices[:, ::step, ::step].cpu().numpy()
+    air, tissue = np.percentile(coarse, [1, 90])
+    return round(float(np.median((coarse > (air + tissue) / 2).mean(axis=(1, 2)))), 3)
 
 
 @dataclass

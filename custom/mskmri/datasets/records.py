@@ -38,6 +38,7 @@ class Record:
     own: dict[str, str] = field(default_factory=dict)  # its cells that we do not write ourselves, by their headers
     fault: str | None = None  # why it has no exam to read
     row: int | None = None
+    yields_to_test: bool = False  # it is left out if its patient has a test exam
     patient_is_blank: bool = False  # in a table that names other rows' patients
 
     @classmethod
@@ -100,6 +101,7 @@ class Listing:
     unlisted: list[str] = field(default_factory=list)  # studies that no row's accession number or UID names
     validation_share: float | None = None  # where a paper fixes it
     split: str = "all"  # the one that `records` has been narrowed to
+    elsewhere: int = 0  # how many that has dropped
 
     def checked(self) -> Listing:
         if self.source is None:

@@ -11,6 +11,12 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from mskmri.console import some
+from mskmri.datasets.records import LEFT_OUT, Listing
+from mskmri.datasets.sheets import column_key
+from mskmri.errors import UserError
+from mskmri.spelling import canonical
+
 Part = TypeVar("Part")
 Class = tuple[int, int]  # a finding's number, and that of one of its classes
 
@@ -21,6 +27,25 @@ def linked_groups(keys: Sequence[Iterable[str]]) -> list[int]:
     pairs = np.array([(i, firsts.setdefault(key, i)) for i, own in enumerate(keys) for key in own])
     links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(len(keys), len(keys)))
     return connected_components(links, directed=False)[1].tolist()
+
+
+def hold_out(listing: Listing, test_on: Mapping[str, str]) -> None:
+    """Make the rows with these values the test split. Rows that the table itself marks as test are never trained on."""
+    is_held_out = [True] * len(listing.records)
+    for column, wanted in test_on.items():
+        cells = [record.columns.get(column_key(column)) for record in listing.records]
+        if not any(cells):
+            raise UserError(f"--test_on names {column}, but {listing.source} has no values in such a column.")
+        values = {canonical(value) for value in wanted.split("|")}
+        if absent := values - set(map(canonical, cells)):
+            values_held = some(sorted(set(filter(None, cells))), 10)
+            raise UserError(f"--test_on {column}={wanted}: no row has {min(absent)}. That column holds {values_held}.")
+        is_held_out = [held and canonical(cell) in values for held, cell in zip(is_held_out, cells, strict=True)]
+    if not any(is_held_out):
+        raise UserError("no row has all the values of --test_on. Give one column, as in --test_on site=C.")
+    for record, held in zip(listing.records, is_held_out, strict=True):
+        record.split = "test" if held else LEFT_OUT if record.split == "test" else record.split or "train"
+        record.yields_to_test = not held
 
 
 def stratified_split(

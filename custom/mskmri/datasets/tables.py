@@ -34,6 +34,8 @@ _PATIENT_COLUMN = re.compile(
     r"(u?id|no|nr|num|number|nummer|code|key|hash|identifier)?(anon\w*|pseudo\w*)?"
 )
 _SPLIT_COLUMN = re.compile(r".*split|partition|(is|in|train)?(test|train|training|val|validation)(set)?|h[oe]ldout")
+_TEST_COLUMN = re.compile(r"(is|in)?(test|h[oe]ldout)(set)?")
+_TICKS = dict.fromkeys(("1", "x", "y", "yes", "true"), "test") | dict.fromkeys(("0", "n", "no", "false"), "")
 _FEW_VALUES = 6  # a column of notes has more
 _ROUNDED = re.compile(r"(?i)\d[.,]\d+E\+?\d+|\dE\+\d+|#+|#(REF|VALUE|NUM|NULL|DIV/0)!|#NAME\?")
 _DITTO = {'"', "''", "\u201d", "\u3003", "ditto", "dito", "idem", "same", "same as above"}
@@ -93,6 +95,17 @@ def _split_column(path: Path, rows: Rows, taken: set[str]) -> str | None:
             f"Choose one with --columns split=NAME, or have one made with --columns split={_NO_COLUMN}."
         )
     return next(iter(found.values()), None)
+
+
+def _mark(key: str, cell: str) -> str:
+    """In a column such as `is_test`, a tick says test."""
+    return _TICKS.get(canonical(cell), cell) if _TEST_COLUMN.fullmatch(key) else cell
+
+
+def _marks_only_held_out(rows: Rows, key: str) -> bool:
+    """Then the rows with no mark are for training. Among rows that say train, an empty cell is an oversight."""
+    named = {split_named(mark) for _, cells in rows if (mark := _mark(key, cells.get(key, "")))}
+    return bool(named) and named <= {"val", "test"}
 
 
 def _keys(path: Path, rows: Rows, columns: Mapping[str, str], labels: Sequence[str], *, strict: bool) -> dict[str, str]:
@@ -176,6 +189,7 @@ def read_table(
     columns, listing = dict(columns or {}), Listing(path)
     header, rows, label_keys = _read(path, findings, columns, strict=strict)
     keys, locate = _keys(path, rows, columns, label_keys, strict=strict), _Locator(path.parent)
+    marks_only_some = "split" in keys and _marks_only_held_out(rows, keys["split"])
     is_datalist = path.suffix.lower() == ".json"
     has_patients = "patient_id" in keys and not is_datalist and any(cells[keys["patient_id"]] for _, cells in rows)
     ours = {"", *label_keys, *(keys.get(column) for column in ("image", "series", "side", *_OTHER_NAMES))}
@@ -190,6 +204,9 @@ def read_table(
         record.own = {own: cells.get(column_key(own), "") for own in header if column_key(own) not in ours}
         record.series, record.side = value["series"] or None, _side(value["side"])
         record.patient_is_blank = has_patients and not value["patient_id"]
+        if marks_only_some:
+            value["split"] = _mark(keys["split"], value["split"])
+            value["split"], record.yields_to_test = value["split"] or "train", not value["split"]
         faults = _fill(record, value, keys, locate, zip(findings, labels, strict=True), strict=strict)
         listing.problems += [f"{record.where}: {fault}" for fault in faults]
         if strict and not record.is_labelled and not faults:

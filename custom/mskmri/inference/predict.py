@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,10 +10,10 @@ import torch
 from monai.inferers import SimpleInferer
 
 from mskmri.config.settings import EVALUATE, Settings
-from mskmri.datasets.prepared import PreparedExam, Refusal
+from mskmri.datasets.prepared import Facts, PreparedExam, Refusal
 from mskmri.datasets.records import Record
 from mskmri.errors import Cause, NotAccepted, UserError
-from mskmri.inference.explain.explainer import Explainer, Explanation
+from mskmri.inference.explain.explainer import Explained, Explainer, Explanation
 from mskmri.inference.runtime import runnable
 from mskmri.inference.selection import Overlap
 from mskmri.io.volume import Identity
@@ -52,8 +52,8 @@ class Prediction:
     notes: list[str] = field(default_factory=list)  # or the reason for a refusal
     causes: Sequence[str] = ()  # of a refusal
     identity: Identity = field(default_factory=Identity)
-    series: str = ""
-    fingerprints: Sequence[str] = ()
+    facts: Facts = field(default_factory=lambda: Facts([0], [], 0))  # of the series that were scored
+    was_seen: bool = False  # in training or validation
     unfamiliarity: float | None = None
 
     @property
@@ -83,6 +83,7 @@ class Predictor:
         is_evaluation = settings.workflow is EVALUATE
         self.guard = model.guard([*settings.accept, Cause.UNPROVEN] if is_evaluation else settings.accept)
         self.overlap = Overlap(model, settings.split) if is_evaluation and not settings.allow_overlap else None
+        self._seen = model.seen("train", "val")
         probe = torch.tensor([-1.0, 1.0])
         if not (callable(postprocessing) and np.allclose(self._probabilities(probe), probe.softmax(dim=0), atol=1e-6)):
             raise UserError(
@@ -97,48 +98,51 @@ class Predictor:
         self.guard.require_proven()
         return self
 
-    def __call__(self, exam: PreparedExam | Refusal, *, explain: bool = False) -> Prediction:
+    def __call__(self, exam: PreparedExam | Refusal, *, explain: bool | Collection[str] = False) -> Prediction:
+        """`explain` may name the findings to explain."""
         return self.with_input(exam, explain)[0]
 
-    def with_input(self, exam: PreparedExam | Refusal, explain: bool) -> tuple[Prediction, PreparedExam | Refusal]:
+    def with_input(
+        self, exam: PreparedExam | Refusal, explain: bool | Collection[str]
+    ) -> tuple[Prediction, PreparedExam | Refusal]:
         """The prediction, and the exam less any series that were left out."""
         self.model.require_trained()
         record = exam.record
         if isinstance(exam, Refusal):
             return Prediction(record, identity=exam.identity).refused(exam.reason), exam
         record.patient = record.patient or exam.facts.patient
-        result = Prediction(record, identity=exam.facts.identity, series=exam.facts.series)
-        result.fingerprints = exam.facts.fingerprints
+        result = Prediction(record, identity=exam.facts.identity, facts=exam.facts)
+        result.was_seen = not self._seen.isdisjoint(exam.facts.fingerprints)
         if self.overlap and (reason := self.overlap(exam)):
             return result.refused(reason, [OVERLAP]), exam
 
         exam = exam.without(self.guard.unusable(exam.facts))
-        logits, distances, explained = self._run(exam, explain)
+        wanted = [own.name for own in self.model.findings] if explain is True else explain or ()
+        logits, distances, explained = self._run(exam, wanted)
         if unfamiliar := self.guard.unusable(exam.facts, distances):
-            logits, distances, explained = self._run(exam := exam.without(unfamiliar), explain)
-        result.series, result.unfamiliarity = exam.facts.series, max(distances)
+            logits, distances, explained = self._run(exam := exam.without(unfamiliar), wanted)
+        result.facts, result.unfamiliarity = exam.facts, max(distances)
         try:
             result.notes = self.guard.notes(exam.facts, distances)
         except NotAccepted as refusal:
             return result.refused(refusal, refusal.causes), exam
         if not logits.isfinite().all():
             return result.refused("the network's output is not a number. Train the model again."), exam
-        self._answer(result, exam, logits, explained, explain)
+        if wanted and not explained:
+            explained = self.explainer(exam, wanted)[1]
+        self._answer(result, logits, explained)
         return result, exam
 
-    def _run(self, exam: PreparedExam, explain: bool) -> tuple[torch.Tensor, list[float], list[list[Explanation]]]:
+    def _run(self, exam: PreparedExam, explain: Collection[str]) -> tuple[torch.Tensor, list[float], Explained]:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 moves the third decimal
             is_one_pass = explain and self.explainer.network is self.network
-            (logits, distances), explained = self.explainer(exam) if is_one_pass else (self._infer(exam), [])
+            (logits, distances), explained = self.explainer(exam, explain) if is_one_pass else (self._infer(exam), {})
         return logits[0].cpu(), distances.tolist(), explained
 
-    def _answer(self, result: Prediction, exam: PreparedExam, logits: torch.Tensor, maps: list, explain: bool) -> None:
-        each = zip(self.model.findings, logits.split(self.model.sizes), strict=True)
-        answers = [Answer(f, self._probabilities(own), exam.record.label_of(i)) for i, (f, own) in enumerate(each)]
-        if explain:
-            maps = maps or self.explainer(exam, [answer.predicted for answer in answers])[1]
-        for i, answer in enumerate(answers):
-            name, answer.explanations = answer.finding.name, maps[i] if explain else []
+    def _answer(self, result: Prediction, logits: torch.Tensor, explained: Explained) -> None:
+        for i, (finding, own) in enumerate(zip(self.model.findings, logits.split(self.model.sizes), strict=True)):
+            name = finding.name
+            answer = Answer(finding, self._probabilities(own), result.record.label_of(i), explained.get(name, []))
             if answer.finding.is_proven or Cause.UNPROVEN in self.guard.accept:
                 result.answers[name] = answer
             if self.model.is_proven and not answer.finding.is_proven:

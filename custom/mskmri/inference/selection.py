@@ -10,7 +10,7 @@ from mskmri.config.settings import Kept, keys_kept
 from mskmri.console import log
 from mskmri.datasets.layouts import find_table, list_dataset
 from mskmri.datasets.prepared import PreparedExam, prepare
-from mskmri.datasets.records import SPLITS, Listing, Record
+from mskmri.datasets.records import LEFT_OUT, SPLITS, Listing, Record
 from mskmri.errors import UserError
 from mskmri.files import file_sha256
 from mskmri.model.trained import Model
@@ -44,13 +44,14 @@ def list_for_evaluation(
     reading |= {"labels": labels, "plane": model.plane, "task": model.settings["task"], "cache_dir": cache_dir}
     listing = list_dataset(dataset_dir, model.label_columns, **reading)
 
-    if all(record.split != "val" for record in listing.records):
+    if all(record.split != "val" for record in listing.records) or any(r.yields_to_test for r in listing.records):
         _apply_saved_split(model, listing.records)
     if split != "all" and any(record.split for record in listing.records):
         present = [name for name in SPLITS if any(record.split == name for record in listing.records)]
         if split not in present:
             raise UserError(f"{listing.source} has no {split} exams. Give --split {' or '.join(present)}.")
-        listing.records, listing.split = [record for record in listing.records if record.split == split], split
+        chosen = [record for record in listing.records if record.split == split]
+        listing.records, listing.split, listing.elsewhere = chosen, split, len(listing.records) - len(chosen)
     elif split != "all":
         log.info(f"{listing.source} has no splits and is not the training cohort, so all of it is evaluated.")
     return listing
@@ -73,7 +74,8 @@ def _apply_saved_split(model: Model, records: list[Record]) -> None:
     exams = ((prepare(preprocessing, record), row) for record, row in sample)
     if any(isinstance(exam, PreparedExam) and exam.facts.fingerprints[0] in row["fingerprint"] for exam, row in exams):
         for record, row in zip(records, rows, strict=True):
-            if record.split is None or (record.split, row["split"]) == ("train", "val"):
+            is_shared = record.yields_to_test and row["split"] == LEFT_OUT
+            if record.split is None or is_shared or (record.split, row["split"]) == ("train", "val"):
                 record.split = row["split"]
 
 

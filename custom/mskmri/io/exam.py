@@ -136,6 +136,7 @@ def read_series(chosen: Series, identity: Identity, rules: SeriesRules, side: st
     check(volume := read_stack(chosen.stack))
     info = volume.info
     info.contrast, info.role, info.slice_axis = chosen.contrast, chosen.role, chosen.slice_axis
+    info.origin = chosen.stack.first.origin
     info.notes, info.objections = chosen.notes, info.objections + chosen.objections(rules)
     info.identity, info.side_is_stated = identity._replace(side=side or chosen.side or ""), chosen.side_is_stated
     return volume

@@ -38,6 +38,12 @@ def spacings(affine: np.ndarray) -> np.ndarray:
     return np.linalg.norm(affine[:3, :3], axis=0)
 
 
+def letters(affine: np.ndarray) -> list[str]:
+    """For (slice, row, column): the side of the patient that lies at the top, right, bottom and left of a picture."""
+    directions = -affine[:3, 1], affine[:3, 2], affine[:3, 1], -affine[:3, 2]
+    return [("RAS" if way.max() > -way.min() else "LPI")[np.abs(way).argmax()] for way in directions]
+
+
 def normal_of(affine: np.ndarray, axis: int) -> np.ndarray:
     """The unit normal of the slices that are stacked along `axis`."""
     normal = np.cross(*np.delete(affine[:3, :3], axis, axis=1).T)

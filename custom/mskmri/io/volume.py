@@ -34,6 +34,15 @@ class Identity(NamedTuple):
     side: str = ""  # "left" or "right"
 
 
+class Origin(NamedTuple):
+    """Where an exam was made and of whom, by its DICOM headers. What they do not say is empty."""
+
+    scanner: str = ""
+    site: str = ""
+    sex: str = ""
+    age: str = ""  # in years
+
+
 @dataclass
 class ExamInfo:
     """What is known about an exam besides its voxels. It travels in `MetaTensor.meta["exam"]`."""
@@ -46,6 +55,7 @@ class ExamInfo:
     role: str | None = None  # what the series is, if it is no ordinary image: see `Role`
     patient: str | None = None
     identity: Identity = field(default_factory=Identity)
+    origin: Origin = field(default_factory=Origin)
     side_is_stated: bool = False  # or else it comes from where the joint lay in the scanner
     notes: list[str] = field(default_factory=list)
     objections: list[Objection] = field(default_factory=list)  # a model refuses the exam unless they are accepted

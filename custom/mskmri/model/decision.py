@@ -35,6 +35,13 @@ class Decision:
             scores[..., self.positive] = np.where(scores[..., self.positive] >= self.threshold, 2, -1)
         return scores.argmax(axis=-1)
 
+    def strength(self, probabilities: np.ndarray) -> float:
+        """How strongly one exam shows the finding: 0 if surely not, a half at the threshold, and 1 if surely."""
+        border = 1 - self.shares[0] if self.shares else 0.5
+        if self.threshold is not None:
+            border = 1 - self.threshold if self.positive == 0 else self.threshold
+        return float(np.interp(probabilities[1:].sum(), [0, border, 1], [0, 0.5, 1]))
+
     def describe(self, classes: Sequence[str]) -> str:
         if self.shares is not None:
             shares = ", ".join(f"{name} {share:.3f}" for name, share in zip(classes, self.shares, strict=True))

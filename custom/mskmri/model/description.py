@@ -32,6 +32,7 @@ class Validation:
     labels: list[int]
     probabilities: list[list[float]]
     p_against_chance: float | None = None  # format 1 did not test
+    no_anatomy_auc: float | None = None  # of the whole training cohort
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self.probabilities), np.array(self.labels)

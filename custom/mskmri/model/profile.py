@@ -6,18 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from mskmri.datasets.prepared import Facts
+from mskmri.datasets.prepared import MEASURES, Facts
 from mskmri.errors import Cause, Objection
 from mskmri.io.series.contrast import CONTRASTS, stand_ins
 from mskmri.io.vocabulary import Role
 
 FAR = 1.5  # an exam is far outside when it is this many times beyond the training range
-MEASURES = {
-    "slices": ("slice count", ""),
-    "slice_spacing": ("slice spacing", " mm"),
-    "pixel_spacing": ("pixel spacing", " mm"),
-    "field_of_view": ("field of view", " mm"),
-}
 _ENOUGH_EXAMS, _ENOUGH_SHARE = 5, 0.05  # with fewer of one kind, a model has not learned it
 
 Profile = Mapping[str, Any]  # each measure's [least, most], and the lists "contrasts" and "roles"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,11 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 from sklearn.calibration import calibration_curve
-from sklearn.metrics import precision_recall_curve, roc_curve
+from sklearn.metrics import precision_recall_curve, roc_auc_score, roc_curve
 
 from mskmri.model.description import Training
 from mskmri.outputs import OutputFolder
-from mskmri.reports.metrics import BINS, Outcomes
+from mskmri.reports.metrics import BINS, Outcomes, roc_band
 
 _STYLE: Any = {
     "font.size": 8,
@@ -40,6 +41,7 @@ FIGURES = {
 }
 FILES = [f"{name}.{suffix}" for name in FIGURES.values() for suffix in ("png", "pdf")]
 _UNIT_SQUARE: Any = {"xlim": (-0.02, 1.02), "ylim": (-0.02, 1.02)}
+_ROC: Any = {"xlabel": "1 - specificity", "ylabel": "Sensitivity", **_UNIT_SQUARE}
 _GUIDE: Any = {"color": "#bbbbbb", "linewidth": 0.8, "linestyle": "-", "zorder": 0}
 
 
@@ -63,23 +65,43 @@ def draw_roc(
     folder: OutputFolder, name: str, curves: Mapping[str, tuple[np.ndarray, np.ndarray]], size: float = 3.4
 ) -> None:
     """`curves` maps each legend entry to the truth and the scores."""
-    with figure(folder, name, size, xlabel="1 - specificity", ylabel="Sensitivity", **_UNIT_SQUARE) as axes:
+    with figure(folder, name, size, **_ROC) as axes:
         axes.plot([0, 1], [0, 1], **_GUIDE)
         for label, (truth, scores) in curves.items():
             axes.plot(*roc_curve(truth, scores)[:2], label=label)
         axes.legend(loc="lower right")
 
 
+def _draw_own_roc(folder: OutputFolder, outcomes: Outcomes, summary: Mapping[str, Any]) -> None:
+    """Readers are judged on any class against the first, so with more than two classes they bring that curve along."""
+    classes, labels, predicted, p = outcomes.classes, outcomes.labels, outcomes.predicted, outcomes.probabilities
+    readers = summary.get("readers", {}).get("each", {})
+    curves = {name: (truth, scores, predicted == classes.index(name)) for name, truth, scores in _judged(outcomes)}
+    if readers and len(classes) > 2 and classes[0] in curves:
+        curves[f"any but {classes[0]}"] = labels > 0, 1 - p[:, 0], predicted > 0
+    with figure(folder, FIGURES["ROC"], **_ROC) as axes:
+        axes.plot([0, 1], [0, 1], **_GUIDE)
+        for name, (truth, scores, called) in curves.items():
+            (line,) = axes.plot(*roc_curve(truth, scores)[:2], label=f"{name}: AUC {roc_auc_score(truth, scores):.3f}")
+            rates, band = roc_band(truth, scores, outcomes.patients)
+            axes.fill_between(rates, *band, color=line.get_color(), alpha=0.3 / len(curves) ** 0.5, linewidth=0)
+            axes.plot(called[~truth].mean(), called[truth].mean(), "o", color=line.get_color(), markersize=5)
+        axes.plot([], [], "o", color="#777777", markersize=5, label="operating point")
+        for (name, own), marker in zip(readers.items(), cycle("^sDvP*X")):
+            if None not in (own["sensitivity"], own["specificity"]):
+                point = 1 - own["specificity"], own["sensitivity"]
+                axes.plot(*point, marker, color="#333333", markerfacecolor="none", markersize=5, label=name)
+        axes.legend(loc="lower right", fontsize=7)
+
+
 def draw_all(
-    folder: OutputFolder, outcomes: Outcomes, summary: Mapping[str, Any], training: Training
+    folder: OutputFolder, outcomes: Outcomes, summary: Mapping[str, Any], training: Training | None, findings: int
 ) -> dict[str, Path]:
     """The PNG files by title."""
     _draw_confusion(folder, np.array(summary["confusion_matrix"]), outcomes.classes)
     if judged := list(_judged(outcomes)):
         each = summary["per_class"]
-        draw_roc(
-            folder, FIGURES["ROC"], {f"{name}: AUC {each[name]['auc']:.3f}": (truth, p) for name, truth, p in judged}
-        )
+        _draw_own_roc(folder, outcomes, summary)
         with figure(
             folder, FIGURES["Precision and recall"], xlabel="Recall", ylabel="Precision", **_UNIT_SQUARE
         ) as axes:
@@ -88,11 +110,13 @@ def draw_all(
                 axes.step(recall, precision, where="post", label=f"{name}: AP {each[name]['average_precision']:.3f}")
             axes.legend(loc="lower left")
     _draw_reliability(folder, outcomes)
-    if training.history:
-        _draw_history(
-            folder, "Loss in training", training, "Loss", {"train_loss": "training", "val_loss": "validation"}
+    if training and training.history:
+        mean, losses = (
+            f", mean of {findings} findings" * (findings > 1),
+            {"train_loss": "training", "val_loss": "validation"},
         )
-        _draw_history(folder, "Validation AUC", training, "AUC", {"val_auc": "validation"})
+        _draw_history(folder, "Loss in training", training, f"Loss{mean}", losses)
+        _draw_history(folder, "Validation AUC", training, f"AUC{mean}", {"val_auc": "validation"})
     paths = {title: folder.path / f"{name}.png" for title, name in FIGURES.items()}
     return {title: path for title, path in paths.items() if path.exists()}
 

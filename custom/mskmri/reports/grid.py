@@ -13,25 +13,24 @@ from monai.transforms import SpatialResample
 from mskmri.errors import UserError
 from mskmri.inference.explain.explainer import Explanation
 from mskmri.io.volume_files import nifti_image
-from mskmri.reports.pages import to_bytes
 
 
 def on_own_grid(explanation: Explanation) -> np.ndarray:
-    """The map as uint8, with 255 at the whole exam's peak, in the shape in which the exam was read."""
+    """The map with the same peak, in the shape in which the exam was read."""
     exam = explanation.exam
     if exam.info.grid is None:
         raise UserError("heatmaps need an exam that was read by mskmri.LoadImageExamd.")
     maps = MetaTensor(torch.from_numpy(explanation.maps)[None], affine=torch.from_numpy(exam.affine))
     resample = SpatialResample(padding_mode="zeros", dtype=torch.float32)
     heat = resample(maps, torch.from_numpy(exam.info.grid.affine), exam.info.grid.shape)[0].numpy()
-    return to_bytes(heat / max(heat.max(), 1e-30) * explanation.maps.max())
+    return heat.clip(0) * np.float32(explanation.peak / max(heat.max(), 1e-30))
 
 
 def write_nifti(path: Path, explanation: Explanation, levels: int | None = None) -> None:
     """The map in [0, 1] or, with `levels`, as that many bands numbered from 0."""
     assert explanation.exam.info.grid is not None
-    heat = on_own_grid(explanation)
-    voxels = heat if levels is None else heat // (256 // levels)
-    image = nifti_image(voxels, explanation.exam.info.grid.affine)
-    image.header.set_slope_inter(1 / 255 if levels is None else 1, 0)
+    heat, step = on_own_grid(explanation), max(explanation.peak, 1e-20) / 255  # a faint map keeps all its detail
+    voxels = (heat / step).round() if levels is None else (heat * levels).clip(max=levels - 1)
+    image = nifti_image(voxels.astype(np.uint8), explanation.exam.info.grid.affine)
+    image.header.set_slope_inter(step if levels is None else 1, 0)
     nibabel.save(image, path)

@@ -38,7 +38,7 @@ class HeatmapWriter:
                 name = f"{own}-{number}" if self.model.description.reads_whole_study else own
                 answer.heatmaps.append(self._write(name, explanation))
             cases += (each := pages.viewer_cases(prediction, answer, answer.explanations[0].exam))
-            strongest.append(each[int(np.argmax([explanation.maps.max() for explanation in answer.explanations]))])
+            strongest.append(each[int(np.argmax([own.peak for own in answer.explanations]))])
         if cases:
             pages.write_page(self.folder, f"{stem}.html", "exam.html", model=self.model, cases=cases)
         self._rows.append((prediction.without_maps(), f"{stem}.html" if cases else ""))

@@ -12,10 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
 RESAMPLES = 2000
 BINS = 10
 PER_CLASS = ("precision", "recall", "specificity", "f1", "auc", "average_precision")
+_BY_CALL = {"precision": "no", "ppv": "no", "npv": "every"}
 _CELLS_AT_ONCE = 10**6
 
 Key = tuple[str, ...]  # a metric's place in metrics.json
@@ -41,11 +43,17 @@ class Outcomes:
         return self.probabilities[np.arange(len(judged)), judged], judged == self.labels
 
 
-def _ranking(truth: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """ROC AUC and average precision, for each row of weights."""
+def _by_score(truth: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weight of the positives and of the negatives at each distinct score, the highest first."""
     order = np.argsort(-scores, kind="stable")
     starts = np.flatnonzero(np.diff(scores[order], prepend=np.inf))
     hits, misses = (np.add.reduceat(weights[:, order] * side[order], starts, axis=1) for side in (truth, ~truth))
+    return hits, misses
+
+
+def _ranking(truth: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """ROC AUC and average precision, for each row of weights."""
+    hits, misses = _by_score(truth, scores, weights)
     found, false = hits.cumsum(axis=1), misses.cumsum(axis=1)
     auc = (misses * (found - hits / 2)).sum(axis=1) / (found[:, -1] * false[:, -1])
     precision = (hits * found / np.maximum(found + false, 1)).sum(axis=1) / found[:, -1]
@@ -58,7 +66,16 @@ def _against_rest(
     tp, fp, fn, tn = (weights @ cell for cell in (truth & called, ~truth & called, truth & ~called, ~truth & ~called))
     present = np.where(tp + fn > 0, 1, np.nan)
     values = (present * tp / (tp + fp), tp / (tp + fn), tn / (tn + fp), present * 2 * tp / (2 * tp + fp + fn))
-    return dict(zip(PER_CLASS, (*values, *_ranking(truth, scores, weights)), strict=True))
+    metrics = dict(zip(PER_CLASS, (*values, *_ranking(truth, scores, weights)), strict=True))
+    return metrics | {"ppv": metrics["precision"], "npv": present * tn / (tn + fn)}
+
+
+def kappa(first: np.ndarray, second: np.ndarray, weights: np.ndarray, power: int = 2) -> np.ndarray:
+    """Cohen's, with a disagreement costing its size to this `power`. For two classes that is the plain kappa."""
+    grades = np.arange(max(first.max(), second.max()) + 1)
+    cost, shares = np.abs(grades[:, None] - grades) ** power, weights / weights.sum(axis=1, keepdims=True)
+    by_chance = ((shares @ (first[:, None] == grades) @ cost) * (shares @ (second[:, None] == grades))).sum(axis=1)
+    return 1 - shares @ cost[first, second] / by_chance
 
 
 def auc(outcomes: Outcomes, weights: np.ndarray) -> np.ndarray:
@@ -86,11 +103,13 @@ def _all_metrics(outcomes: Outcomes, weights: np.ndarray) -> dict[Key, np.ndarra
     top["accuracy"] = shares @ (labels == predicted)
     if count == 2:
         top |= {"sensitivity": each[1]["recall"], "specificity": each[1]["specificity"]}
+        top |= {"ppv": each[1]["ppv"], "npv": each[1]["npv"]}
     top |= averages
-    for name, power in (("kappa_linear", 1), ("kappa_quadratic", 2)) if count > 2 else ():
-        cost = np.abs(np.arange(count)[:, None] - np.arange(count)) ** power
-        by_chance = ((support.T @ cost) * (shares @ (predicted[:, None] == np.arange(count)))).sum(axis=1)
-        top[name] = 1 - shares @ cost[labels, predicted] / by_chance
+    if count > 2:
+        top |= {
+            "kappa_linear": kappa(labels, predicted, weights, 1),
+            "kappa_quadratic": kappa(labels, predicted, weights),
+        }
     confidence, correct = outcomes.confidence()
     bins = np.minimum((confidence * BINS).astype(int), BINS - 1)[:, None] == np.arange(BINS)
     top["log_loss"] = shares @ -np.log(p[truth].clip(1e-15))
@@ -124,6 +143,61 @@ def _interval(values: np.ndarray) -> list[float] | None:
     return [low, high] if high - low > 1e-9 else None
 
 
+@np.errstate(divide="ignore", invalid="ignore")
+def estimate(metric: Callable[[np.ndarray], np.ndarray], patients: np.ndarray) -> tuple[float | None, list | None]:
+    """A metric of weights, and its interval."""
+    if not len(patients) or not np.isfinite(value := metric(np.ones((1, len(patients))))[0]):
+        return None, None
+    return float(value), _interval(np.concatenate([metric(weights) for weights in resamples(patients)]))
+
+
+def exact_interval(is_right: np.ndarray, patients: np.ndarray) -> list[float]:
+    """Clopper and Pearson's, for a share. Where all exams agree, each patient counts once."""
+    count = len(set(patients)) if is_right.all() or not is_right.any() else len(is_right)
+    low, high = binomtest(round(is_right.mean() * count), count).proportion_ci()
+    return [float(low), float(high)]
+
+
+def _exact_intervals(outcomes: Outcomes) -> dict[Key, Callable[[], list[float] | None]]:
+    """For the metrics that have one."""
+    labels, predicted, patients, classes = outcomes.labels, outcomes.predicted, outcomes.patients, outcomes.classes
+
+    def share(is_right: np.ndarray, among: np.ndarray) -> Callable[[], list[float]]:
+        return lambda: exact_interval(is_right[among], patients[among])
+
+    def perfect_auc(truth: np.ndarray, scores: np.ndarray) -> list[float] | None:
+        """Pairs of a positive and a negative that share no patient are each in order with the AUC as probability."""
+        pairs = min(len(set(patients[truth])), len(set(patients[~truth])), len(set(patients)) // 2)
+        is_perfect = pairs and scores[truth].min() > scores[~truth].max()
+        return exact_interval(np.ones(pairs, dtype=bool), np.arange(pairs)) if is_perfect else None
+
+    def against_rest(truth: np.ndarray, called: np.ndarray, scores: np.ndarray) -> dict[str, Callable]:
+        among = {"recall": truth, "sensitivity": truth, "specificity": ~truth}
+        among |= {"precision": called, "ppv": called, "npv": ~called}
+        shares = {name: share(truth == called, rows) for name, rows in among.items()}
+        return shares | {"auc": lambda: perfect_auc(truth, scores)}
+
+    p = outcomes.probabilities
+    places: dict[Key, dict] = {
+        ("per_class", name): against_rest(labels == k, predicted == k, p[:, k]) for k, name in enumerate(classes)
+    }
+    places[() if len(classes) == 2 else ("any_tear",)] = against_rest(labels > 0, predicted > 0, 1 - p[:, 0])
+    found = {(*place, name): interval for place, own in places.items() for name, interval in own.items()}
+    return found | {("accuracy",): share(labels == predicted, labels >= 0)}
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def roc_band(truth: np.ndarray, scores: np.ndarray, patients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """False positive rates (G,), and the 95% interval (2, G) of the sensitivity at each."""
+    grid, curves = np.linspace(0, 1, 201), []
+    for weights in resamples(patients, RESAMPLES // 4):
+        for hits, misses in zip(*_by_score(truth, scores, weights), strict=True):
+            if hits.any() and misses.any():
+                rates = (np.cumsum([0, *counts]) / counts.sum() for counts in (misses, hits))
+                curves.append(np.interp(grid + 1e-9, *rates))
+    return grid, np.percentile(curves, [2.5, 97.5], axis=0)
+
+
 def _put(tree: dict[str, Any], key: Key, value: Any) -> None:
     for part in key[:-1]:
         tree = tree.setdefault(part, {})
@@ -142,12 +216,16 @@ def summarise(outcomes: Outcomes, count: int = RESAMPLES, seed: int = 0) -> dict
     summary: dict[str, Any] = {"n_exams": len(labels), "n_patients": len(set(outcomes.patients))}
     intervals: dict[str, Any] = {}
     undefined: dict[str, Any] = {}
+    exact, summary["exact_intervals"] = _exact_intervals(outcomes), []
     for key, (value,) in _all_metrics(outcomes, np.ones((1, len(labels)))).items():
         _put(summary, key, float(value) if np.isfinite(value) else None)
         if np.isfinite(value):
-            _put(intervals, key, _interval(np.concatenate([block[key] for block in blocks] or [np.array([np.nan])])))
-        elif key[-1] == "precision" and (key[1] not in absent if key[0] == "per_class" else labels.any()):
-            _put(undefined, key, "undefined: no exam was predicted to be of this class")
+            interval = _interval(np.concatenate([block[key] for block in blocks] or [np.array([np.nan])]))
+            if interval is None and key in exact and (interval := exact[key]()):
+                summary["exact_intervals"].append(".".join(key))
+            _put(intervals, key, interval)
+        elif key[-1] in _BY_CALL and (key[1] not in absent if key[0] == "per_class" else labels.any()):
+            _put(undefined, key, f"undefined: {_BY_CALL[key[-1]]} exam was predicted to be of this class")
         else:
             _put(undefined, key, f"undefined: no exam is of the class {' or '.join(absent)}")
     for name, row in zip(classes, confusion, strict=True):
@@ -176,6 +254,10 @@ def with_interval(summary: dict[str, Any], *key: str) -> str:
     value, interval = summary, summary["intervals"]
     for part in key:
         value, interval = value[part], (interval or {}).get(part)
+    return as_text(value, interval)
+
+
+def as_text(value: Any, interval: Any) -> str:
     if value is None:
         return "undefined"
     return f"{value:.3f} ({interval[0]:.3f} to {interval[1]:.3f})" if interval else f"{value:.3f}"

@@ -15,6 +15,7 @@ from PIL import Image
 from mskmri.datasets.prepared import PreparedExam
 from mskmri.inference.explain.explainer import Explanation
 from mskmri.inference.predict import Answer, Prediction
+from mskmri.io.geometry import letters
 from mskmri.outputs import OutputFolder
 from mskmri.reports.metrics import with_interval
 
@@ -37,7 +38,7 @@ _HEAT = np.column_stack(
 def _templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader("mskmri.reports")
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    templates.globals["metric"] = with_interval
+    templates.globals |= {"metric": with_interval, "heat_colours": _HEAT.ravel().tolist()}
     return templates
 
 
@@ -64,15 +65,9 @@ def to_bytes(values: np.ndarray) -> np.ndarray:
     return (np.asarray(values, dtype=np.float32) * 255).astype(np.uint8)
 
 
-def heat_layer(heat: np.ndarray) -> Image.Image:
-    image = Image.fromarray(heat)
-    image.putpalette(_HEAT.tobytes(), "RGBA")
-    return image
-
-
 def overlay(grey: np.ndarray, heat: np.ndarray) -> Image.Image:
     """One slice with its map on top, both uint8."""
-    return Image.alpha_composite(Image.fromarray(grey).convert("RGBA"), heat_layer(heat).convert("RGBA")).convert("RGB")
+    return Image.alpha_composite(Image.fromarray(grey).convert("RGBA"), Image.fromarray(_HEAT[heat])).convert("RGB")
 
 
 def tiled(stack: np.ndarray) -> np.ndarray:
@@ -107,10 +102,12 @@ def _pictures(series: PreparedExam, explanation: Explanation | None) -> dict[str
 
     slices = series.shown
     side = _VIEWER_SIDE if len(slices) <= 80 else _VIEWER_SIDE // 2
-    maps = list(to_bytes(explanation.maps)) if explanation else []
+    maps = list(to_bytes(explanation.maps / (explanation.peak or 1))) if explanation else []
     data: dict[str, Any] = {
         "slices": [encoded(shrunk(image, side), "jpeg") for image in to_bytes(slices)],
-        "heat": [encoded(heat_layer(np.asarray(shrunk(heat, _HEAT_SIDE))), "png") for heat in maps],
+        "heat": [encoded(shrunk(heat, _HEAT_SIDE), "png") for heat in maps],
+        "peak": explanation.peak if explanation else 0,
+        "letters": letters(series.affine) if series.info.has_geometry else [],
         "relevance": explanation.relevance.round(4).tolist() if explanation else None,
         "curve": explanation.curve.round(4).tolist() if explanation and explanation.curve is not None else None,
         "start": int(explanation.maps.max(axis=(1, 2)).argmax()) if explanation else len(slices) // 2,

@@ -13,12 +13,15 @@ from monai.engines import IterationEvents, SupervisedEvaluator
 from mskmri import distributed
 from mskmri.config.settings import EVALUATE
 from mskmri.console import log, some
+from mskmri.datasets.findings import with_map
 from mskmri.datasets.layouts import list_unlabelled
 from mskmri.datasets.loading import exam_loader
 from mskmri.datasets.prepared import ExamDataset
 from mskmri.datasets.records import Listing
 from mskmri.inference.predict import Prediction, Predictor
 from mskmri.inference.selection import list_for_evaluation
+from mskmri.outputs import OutputFolder
+from mskmri.reports.analysis import Analysis
 from mskmri.reports.heatmaps import HeatmapWriter
 from mskmri.reports.table import PredictionWriter
 
@@ -39,6 +42,7 @@ class ScoringJob:
             )
         layout: dict[str, Any] = settings.table | {"labels": settings.labels, "plane": self.model.plane}
         layout |= {"cache_dir": settings.cache_dir, "whole_study": self.model.description.reads_whole_study}
+        del layout["test_on"]
         return list_unlabelled(settings.dataset_dir, self.model.label_columns, **layout)
 
     @property
@@ -55,10 +59,17 @@ class ScoringJob:
         self._writers = [HeatmapWriter(folder, self.model, index=settings.workflow is not EVALUATE)] * settings.explain
         self._writers.append(table := PredictionWriter(folder, self.model, total, heatmaps=settings.explain))
         if settings.workflow is EVALUATE:
-            from mskmri.reports.results import EvaluationWriter  # Matplotlib takes a while to import
-
-            self._writers.append(EvaluationWriter(self.predictor, self.exams))
+            self._writers.append(self._evaluation())
         self._table = table
+
+    def _evaluation(self) -> Any:
+        from mskmri.reports.results import EvaluationWriter  # Matplotlib takes a while to import
+
+        settings = self.settings
+        findings = with_map(self.model.label_columns, settings.label_map or self.model.dataset.get("label_map"))
+        analysis = Analysis(self.exams, findings, settings.group_by, settings.readers)
+        predictor_of = (lambda _: self.predictor) if settings.report else None
+        return EvaluationWriter(OutputFolder(str(settings.output_dir)), self.model, analysis, predictor_of)
 
     def scored(self, dataset: ExamDataset) -> Iterator[list[dict[str, Any]]]:
         """The evaluator's batches. Under `torchrun`, the first process writes every process's predictions."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import os
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from mskmri.inference.predict import DECIMALS, Prediction
 from mskmri.model.description import Finding
 from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
-from mskmri.reports.metrics import Outcomes
 
 _NAME = "predictions.csv"
 _SHOWN = 10
@@ -40,21 +38,15 @@ def row_of(prediction: Prediction, model: Model, heatmaps: bool = False) -> dict
             row[f"p{suffix}_{name}"] = float(answer.probabilities[k]) if answer else None
         row[f"label{suffix}"] = "" if label is None else finding.classes[label]
         files[f"heatmap{suffix}"] = " | ".join(answer.heatmaps) if answer else ""
-    row |= {"series": prediction.series, **(files if heatmaps else {}), "message": prediction.message}
+    row |= {"series": prediction.facts.series, **(files if heatmaps else {}), "message": prediction.message}
     row |= prediction.identity._asdict()
     return row | {f"table_{key}" if key in row or key[:2] == "p_" else key: cell for key, cell in record.own.items()}
 
 
-def read_outcomes(folders: Sequence[Path], model: Model, patients: Sequence[int]) -> list[Outcomes]:
-    """For each finding, from the tables of evaluations that refused nothing, one after another."""
-    table, found = [row for folder in folders for row in read_csv(folder / _NAME)], []
-    for finding in model.findings:
-        suffix, classes = _suffix(model, finding), finding.classes
-        rows = [(row, patient) for row, patient in zip(table, patients, strict=True) if row[f"label{suffix}"]]
-        columns = [[classes.index(row[f"{key}{suffix}"]) for row, _ in rows] for key in ("label", "prediction")]
-        probabilities = [[float(row[f"p{suffix}_{name}"]) for name in classes] for row, _ in rows]
-        found.append(Outcomes(classes, *map(np.array, (*columns, probabilities, [patient for _, patient in rows]))))
-    return found
+def read_probabilities(folder: Path, model: Model) -> list[list[np.ndarray]]:
+    """By exam and finding, from the table of a run that refused nothing."""
+    columns = [[f"p{_suffix(model, finding)}_{name}" for name in finding.classes] for finding in model.findings]
+    return [[np.array([float(row[key]) for key in own]) for own in columns] for row in read_csv(folder / _NAME)]
 
 
 class PredictionWriter:

@@ -9,21 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 from mskmri.config.workflows import open_workflow
-from mskmri.console import aligned, log, progress, some
+from mskmri.console import aligned, log, some
 from mskmri.datasets.cache import Entry
 from mskmri.datasets.cohort import Cohort
 from mskmri.datasets.layouts import holds_only_results
-from mskmri.datasets.records import raise_problems
+from mskmri.datasets.prepared import MEASURES
+from mskmri.datasets.records import LEFT_OUT, SPLITS, raise_problems
+from mskmri.datasets.shortcuts import DECIDES, HELPS, sources_of
 from mskmri.files import write_csv
 from mskmri.io import formats
 from mskmri.io.volume import Identity
 from mskmri.io.walk import is_clutter
-from mskmri.model.profile import MEASURES
 from mskmri.outputs import OutputFolder
-from mskmri.reports.pages import to_bytes
+from mskmri.reports.groups import cohort_table
+from mskmri.tools.contact import draw_sheets, tiles_of
 
 _COLUMNS = (
     "exam",
@@ -36,9 +37,11 @@ _COLUMNS = (
     *MEASURES,
     "message",
     *Identity._fields,
+    "site",
+    "scanner",
+    "outlier",
 )
 _LISTED = 30  # a larger dataset's exams are in the table only
-_THUMBNAIL, _CAPTION, _PER_ROW, _PER_SHEET = 96, 26, 5, 100
 
 
 def check_dataset(
@@ -46,7 +49,7 @@ def check_dataset(
 ) -> None:
     """Raises `UserError` with every problem that would stop or spoil training, after writing the outputs."""
     folder = OutputFolder(output_dir)
-    folder.require_free("exams.csv", "contact_sheet.png")
+    folder.require_free("exams.csv", "cohort.csv", "no_anatomy.csv", "contact_sheet.png")
     workflow = open_workflow(bundle, "train", overlays, dataset_dir=dataset_dir, **overrides)
     cohort: Cohort = workflow.parser.get_parsed_content("job").audit
     if strays := _unlisted(cohort):
@@ -55,6 +58,11 @@ def check_dataset(
         )
     entries = cohort.entries + cohort.unlabelled
     rows = [_row(entry, cohort) for entry in entries]
+    tiles = tiles_of(entries, [row.get("label", "unlabelled") for row in rows], cohort.cache)
+    oddities = {id(tile.entry): tile.oddity for tile in reversed(tiles) if tile.oddity}
+    rows = [row | {"outlier": oddities.get(id(entry))} for row, entry in zip(rows, entries, strict=True)]
+    refused = {id(refusal.record) for refusal in cohort.refusals}
+    rows += [{"exam": r.exam, "status": LEFT_OUT, "message": why} for r, why in cohort.left_out if id(r) not in refused]
     for refusal in cohort.refusals:
         status = "missing" if refusal.record.fault else "refused"
         rows.append({"exam": refusal.record.exam, "status": status, "message": refusal.reason})
@@ -62,17 +70,40 @@ def check_dataset(
     rows += [{"exam": name, "status": "not in the table"} for name in strays + cohort.listing.unlisted]
     with folder.writing("exams.csv") as path:
         write_csv(path, _COLUMNS, rows)
-    _draw_sheets(folder, cohort, entries)
+    draw_sheets(folder, tiles, cohort.cache)
+    _write_tables(folder, cohort)
 
-    if cohort.refusals and not cohort.left_out:
+    if cohort.could_skip:
         cohort.warnings.append("--skip_unusable true leaves out the exams that are missing or cannot be used")
     log.info(cohort.summary())
     if entries:
         log.info(_describe(entries))
+        for finding, own in zip(cohort.findings, cohort.shortcuts, strict=True):
+            log.info(f"{finding.column or 'The label'}: {own or 'too few patients to look for shortcuts'}.")
         cohort.cache.report()
     log.info(f"Every exam: {output_dir / 'exams.csv'}\nWhat the network will see: {output_dir / 'contact_sheet.png'}")
-    raise_problems(cohort.listing.source or dataset_dir, cohort.problems)
-    log.info("Nothing would stop or spoil training.")
+    advice = "a model would learn that in place of the finding, so add exams of every class from each source"
+    spoiled = [f"{text}; {advice}" for text in cohort.shortcuts_that_reach(DECIDES)]
+    raise_problems(cohort.listing.source or dataset_dir, cohort.problems + spoiled)
+    if cohort.shortcuts_that_reach(HELPS):
+        log.info("Nothing would stop training. Judge a model by how far it passes the AUC with no anatomy.")
+    else:
+        log.info("Nothing would stop or spoil training.")
+
+
+def _write_tables(folder: OutputFolder, cohort: Cohort) -> None:
+    folder.remove("cohort.csv", "no_anatomy.csv")
+    parts = {split: [(e.record, e.facts) for e in cohort.part(split)] for split in SPLITS if cohort.part(split)}
+    if parts:
+        _, *rows = cohort_table(parts, labels={own.column or "label": own.classes for own in cohort.findings})
+        folder.write_table("cohort.csv", [dict(zip(["trait", *parts], row, strict=True)) for row in rows])
+    cues = [
+        {"finding": finding.column or "label", "cue": cue.name, "auc": cue.auc, "evidence": cue.evidence}
+        for finding, own in zip(cohort.findings, cohort.shortcuts, strict=True)
+        for cue in (own.cues if own else ())
+    ]
+    if cues:
+        folder.write_table("no_anatomy.csv", cues)
 
 
 def _row(entry: Entry, cohort: Cohort) -> dict[str, Any]:
@@ -86,7 +117,9 @@ def _row(entry: Entry, cohort: Cohort) -> dict[str, Any]:
         "message": "; ".join([*facts.notes, *(objection.text for objection in facts.objections)]),
         "contrast": ", ".join(facts.contrasts),
     }
-    return asdict(facts) | {"slices": facts.slices} | label | names | facts.identity._asdict()
+    return (
+        asdict(facts) | {"slices": facts.slices} | label | names | facts.identity._asdict() | sources_of(record, facts)
+    )
 
 
 def _unlisted(cohort: Cohort) -> list[str]:
@@ -118,26 +151,7 @@ def _describe(entries: Sequence[Entry]) -> str:
     lines = [aligned(rows)]
     if len(entries) <= _LISTED:
         lines += [f"  {entry.record.exam}: series {entry.facts.series}" for entry in entries if entry.facts.series]
-    elif series := Counter(own.series.split(": ")[-1] for e in entries for own in e.facts.each_series if own.series):
+    elif series := Counter(own.description or own.series for e in entries for own in e.facts.each_series if own.series):
         lines.append(f"Series chosen: {some([f'{name} ({count})' for name, count in series.most_common()], 10)}")
     notes = Counter(note for entry in entries for note in entry.facts.notes)
     return "\n".join(lines + [f"Note, on {count} exams: {note}." for note, count in notes.most_common(10)])
-
-
-def _draw_sheets(folder: OutputFolder, cohort: Cohort, entries: Sequence[Entry]) -> None:
-    """Three slices of each exam, at a quarter, half and three quarters of the way through."""
-    folder.remove("contact_sheet*.png")
-    width, height = 3 * _THUMBNAIL + 8, _THUMBNAIL + _CAPTION + 4
-    for page, start in enumerate(progress(range(0, len(entries), _PER_SHEET), "Drawing", unit="sheet"), 1):
-        shown = entries[start : start + _PER_SHEET]
-        sheet = Image.new("L", (width * min(_PER_ROW, len(shown)), height * -(-len(shown) // _PER_ROW)), 40)
-        for place, entry in enumerate(shown):
-            left, top, pixels = place % _PER_ROW * width, place // _PER_ROW * height, cohort.cache.pixels(entry)[0]
-            for i in range(3):
-                image = Image.fromarray(to_bytes(pixels[len(pixels) * (i + 1) // 4].numpy()))
-                sheet.paste(image.resize((_THUMBNAIL, _THUMBNAIL)), (left + i * _THUMBNAIL, top + _CAPTION))
-            row = _row(entry, cohort)
-            caption = f"{row['exam'][-48:]}\n{row.get('label', 'unlabelled')}, {row['slices']} slices  {row['series']}"
-            ImageDraw.Draw(sheet).text((left + 2, top + 1), caption[:100], fill=255, spacing=1)
-        with folder.writing(f"contact_sheet{f'_{page}' if page > 1 else ''}.png") as path:
-            sheet.save(path, compress_level=1)

@@ -13,6 +13,7 @@ from mskmri.config.migration import own_config
 from mskmri.console import command, progress, workflow_command
 from mskmri.datasets.cache import Entry
 from mskmri.datasets.records import LEFT_OUT, SPLITS, Record
+from mskmri.datasets.shortcuts import Shortcuts
 from mskmri.errors import Cause
 from mskmri.files import file_sha256, read_json, shipped
 from mskmri.model import store
@@ -51,14 +52,12 @@ def finish(job: TrainingJob, scores: torch.Tensor, epochs: Sequence[torch.Tensor
         p = p_against_chance(own[1:].numpy(), classes.numpy(), [val[row].group for row in rows])
         calibration = fit_calibration(own[0], classes)
         network.calibrations()[i].load_state_dict(calibration.state_dict())
-        validation = validation_summary(calibration(own[0]), classes, p)
+        validation = validation_summary(calibration(own[0]), classes, p, cohort.shortcuts[i])
         values = {key: value.tolist() for key, value in calibration.state_dict().items()}
         name = job.findings[i].column if len(sizes) > 1 else job.settings.finding
         decision = job.operating_points[i].fit(*validation.arrays())
         findings.append(Finding(str(name), job.findings[i].classes, decision, values, validation))
-    split = [_split_row(job, entry.record, entry.facts.fingerprints) for entry in cohort.entries]
-    split += [_split_row(job, record, []) | {"split": LEFT_OUT, "reason": why} for record, why in cohort.left_out]
-    return Model(_description(job, findings, training), None, _dataset(job), split)
+    return Model(_description(job, findings, training), None, dataset_facts(job), split_rows(job))
 
 
 def save(job: TrainingJob, model: Model, *, may_replace: bool) -> Path:
@@ -137,13 +136,20 @@ def _description(job: TrainingJob, findings: list[Finding], training: Training) 
     return description
 
 
+def split_rows(job: TrainingJob) -> list[dict[str, Any]]:
+    rows = [_split_row(job, entry.record, entry.facts.fingerprints) for entry in job.audit.entries]
+    return rows + [
+        _split_row(job, record, []) | {"split": LEFT_OUT, "reason": why} for record, why in job.audit.left_out
+    ]
+
+
 def _split_row(job: TrainingJob, record: Record, fingerprints: Sequence[str]) -> dict[str, Any]:
     names = {"exam": record.exam, "series": record.series, "patient_id": record.patient, "split": record.split}
     labels = [str(finding.written(label)) for finding, label in zip(job.findings, record.labels, strict=True)]
     return names | {"label": "|".join(labels), "fingerprint": " ".join(fingerprints)}
 
 
-def _dataset(job: TrainingJob) -> dict[str, Any]:
+def dataset_facts(job: TrainingJob) -> dict[str, Any]:
     source, patients = Path(job.listing.source or "").resolve(), {}
     for split in ("train", "val"):
         earlier = job.earlier.dataset.get("patients", {}).get(split, []) if job.earlier else []
@@ -187,12 +193,13 @@ def _verdict(finding: Finding) -> str:
     called, lines = finding.decision(probabilities), []
     if finding.is_proven:
         lines.append(f"On {len(labels)} validation exams its AUC is {finding.validation.auc:.3f}.")
+        if (no_anatomy := finding.validation.no_anatomy_auc) is not None:
+            lines[0] += f" With no anatomy, this cohort allows {no_anatomy:.3f}."
     else:
         lines.append(
             f"It is UNPROVEN: on {len(labels)} validation exams, shuffled labels do as well in "
             f"{finding.validation.p_against_chance:.0%} of tries, and proof needs {LEVEL:.1%} or fewer. It can be "
-            "evaluated, but scores nothing else without --accept unproven. Add exams or train for longer; if "
-            "train_loss stood still, lower --learning_rate."
+            "evaluated, but scores nothing else without --accept unproven. Add exams, or train for longer."
         )
     lines.append(f"It predicts {finding.rule}. On validation:")
     for number, name in list(enumerate(finding.classes))[len(finding.classes) == 2 :]:
@@ -206,6 +213,7 @@ def _counted(right: np.ndarray) -> str:
     return f"{right.mean():.2f} ({right.sum()} of {len(right)})"
 
 
-def validation_summary(logits: torch.Tensor, labels: torch.Tensor, p: float) -> Validation:
+def validation_summary(logits: torch.Tensor, labels: torch.Tensor, p: float, shortcuts: Shortcuts | None) -> Validation:
     rows = sorted(zip(labels.tolist(), logits.softmax(dim=1).double().numpy().round(8).tolist(), strict=True))
-    return Validation(auc_of(logits, labels), [row[0] for row in rows], [row[1] for row in rows], p)
+    no_anatomy = shortcuts.auc if shortcuts else None
+    return Validation(auc_of(logits, labels), [row[0] for row in rows], [row[1] for row in rows], p, no_anatomy)

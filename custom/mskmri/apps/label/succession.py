@@ -32,7 +32,7 @@ def judge(new: Model, current: Model, validation: Sequence[Record]) -> tuple[boo
     records, scores = [], []
     for record in validation:
         both = [model.score(record)[0].details for model in served]
-        is_known = not trained_on.isdisjoint(both[1].fingerprints) or canonical(record.patient) in patients
+        is_known = not trained_on.isdisjoint(both[1].facts.fingerprints) or canonical(record.patient) in patients
         if not is_known and all(prediction.answers for prediction in both):
             records.append(record)
             scores.append([np.concatenate([own.probabilities for own in p.answers.values()]) for p in both])

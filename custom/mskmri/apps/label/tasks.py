@@ -121,11 +121,11 @@ def _shown(prediction: Prediction, finding: str | None, series: object) -> Expla
     for explanation in prediction.answers[name].explanations:
         if series is None or str(series) in (label := explanation.exam.facts.series, label.partition(":")[0]):
             return explanation
-    raise UserError(f"the series {series} was not read, only {prediction.series}.")
+    raise UserError(f"the series {series} was not read, only {prediction.facts.series}.")
 
 
 def _answer(prediction: Prediction, model: Model) -> dict[str, Any]:
-    answer = {"finding": model.subject, "series": prediction.series, "message": prediction.message}
+    answer = {"finding": model.subject, "series": prediction.facts.series, "message": prediction.message}
     answer |= {"version": model.version, **prediction.identity._asdict()}
     each = {}
     for name, own in prediction.answers.items():
@@ -143,7 +143,7 @@ class Heatmap(Classify):
     def __init__(self, bundle: LiveBundle) -> None:
         super().__init__(bundle)
         self.type, self.labels = InferType.SEGMENTATION, {"low": 1, "medium": 2, "high": 3}
-        self.description = "The evidence for the predicted class, in three bands. It does not outline a lesion."
+        self.description = "The evidence for the finding, in three bands. It does not outline a lesion."
 
 
 class Uncertainty(ScoringMethod):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ from torch import nn
 
 from mskmri.datasets.prepared import PreparedExam
 from mskmri.errors import UserError
-from mskmri.inference.explain.methods import Reader, Target, log_odds, reader
+from mskmri.inference.explain.methods import Reader, log_odds, reader
 from mskmri.inference.explain.taps import inputs_of
 from mskmri.inference.runtime import runnable
 from mskmri.model.trained import Model
@@ -34,13 +34,16 @@ class Explanation:
 
     exam: PreparedExam
     method: str
-    target: int  # the class that is explained
-    maps: np.ndarray  # (S, H, W) on the network's input, in [0, 1], with one scale for the whole exam
+    maps: np.ndarray  # (S, H, W) on the network's input. The whole exam's peak is the decision's `strength`
     curve: np.ndarray | None = None  # the T-distribution's weights, which sum to 1
 
     @property
     def slices(self) -> np.ndarray:
         return self.exam.shown
+
+    @property
+    def peak(self) -> float:
+        return float(self.maps.max())
 
     @property
     def relevance(self) -> np.ndarray:
@@ -49,13 +52,16 @@ class Explanation:
         return totals / (totals.sum() or 1)
 
 
+Explained = dict[str, list[Explanation]]  # by finding, with one for each series
+
+
 class Explainer:
-    """Predicts an exam and maps the evidence for a class, in one forward pass, and a backward one for each finding.
+    """Predicts an exam and maps the evidence for its findings, in one forward pass and a backward one for each.
 
     Args:
-        network: the one to explain. An exported file cannot be, so the bundle's own weights stand in for it.
-        method: "gradient" (class-specific, for any backbone), "gradcam" (class-specific, for a CNN), "rollout" or
-            "last_attention" (the same for every class, for a transformer).
+        network: the one to explain. An exported file cannot be, so the bundle's weights stand in for it.
+        method: "gradient" (for any backbone), "gradcam" (for a CNN), "rollout" or "last_attention" (for a
+            transformer, and the same for every finding).
     """
 
     def __init__(self, model: Model, network: nn.Module | None = None, method: str = "gradient") -> None:
@@ -68,16 +74,12 @@ class Explainer:
     def _network(self) -> ExamClassifier:
         return (self.network or runnable(self.model)).requires_grad_(False)
 
-    def __call__(self, exam: PreparedExam, targets: Sequence[int] = ()) -> tuple[Any, list[list[Explanation]]]:
-        """What the network's `assess` gives and, for each finding, an explanation on each series.
-
-        Args:
-            targets: the class to explain for each finding. By default, the predicted one.
-        """
+    def __call__(self, exam: PreparedExam, findings: Collection[str]) -> tuple[Any, Explained]:
+        """What the network's `assess` gives, and the evidence for each of these findings, whatever is predicted."""
         network = self._network
         if not network.encoders():
             raise UserError("heatmaps need a network that is built on mskmri.SliceEncoder. Leave out --explain.")
-        slices, series, explained = exam.image.transpose(0, 1).to(network.device), exam.parts or [exam], []
+        slices, series, explained = exam.image.transpose(0, 1).to(network.device), exam.parts or [exam], {}
         counts = [own.facts.slices for own in series]
         with ExitStack() as hooks, torch.enable_grad():
             members = [member.first_plane() for member in getattr(network, "members", [network])]
@@ -85,22 +87,24 @@ class Explainer:
             weighted = [inputs_of(member.attention, hooks) if member.attention else [] for member in members]
             raw, unfamiliarity = network.uncalibrated(slices, torch.tensor([exam.facts.lengths]))
             logits, curves = network.calibration(raw.detach()), _curves(members, weighted, counts)
-            for i, (finding, part) in enumerate(zip(self.model.findings, parts_of(network.sizes), strict=True)):
-                number = targets[i] if targets else int(finding.decision(logits[0, part].softmax(dim=0).cpu().numpy()))
+            for finding, part in zip(self.model.findings, parts_of(network.sizes), strict=True):
+                if finding.name not in findings:
+                    continue
                 if raw.requires_grad:
-                    log_odds(raw, Target(part, number)).backward(retain_graph=True)
-                maps = _combined(readers, Target(part, number), sum(counts)).split(counts)
-                parts = zip(series, maps, curves, strict=True)
-                explained.append([Explanation(own, METHODS[self.method], number, m.numpy(), c) for own, m, c in parts])
+                    log_odds(raw, part).backward(retain_graph=True)
+                strength = finding.decision.strength(logits[0, part].softmax(dim=0).cpu().numpy())
+                maps = (strength * _combined(readers, part, sum(counts))).split(counts)
+                each = zip(series, maps, curves, strict=True)
+                explained[finding.name] = [Explanation(own, METHODS[self.method], m.numpy(), c) for own, m, c in each]
         return (logits, unfamiliarity), explained
 
 
 @torch.no_grad()
-def _combined(readers: Sequence[Reader], target: Target, count: int) -> torch.Tensor:
+def _combined(readers: Sequence[Reader], finding: slice, count: int) -> torch.Tensor:
     """Over an ensemble's members and a mirrored pass, with one scale for all series."""
     members = []
     for read in readers:
-        maps, *mirrored = read(target).cpu().split(count)
+        maps, *mirrored = read(finding).cpu().split(count)
         maps = sum((mirror.flip(2) for mirror in mirrored), start=maps)
         members.append(maps / maps.max().clamp(min=1e-30))
     total = torch.stack(members).sum(dim=0)

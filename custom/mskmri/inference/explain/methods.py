@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,16 +17,8 @@ _STAGES = 4  # of a CNN, from the coarsest
 _BLOCKS = 3  # of a transformer, from the last
 
 Size = tuple[int, ...]  # of a slice
-
-
-class Target(NamedTuple):
-    """The class that is explained."""
-
-    finding: slice  # of the network's outputs
-    number: int  # within those
-
-
-Reader = Callable[[Target], torch.Tensor]  # a class -> maps (N, H, W) that are not negative, once the passes are done
+# Where a finding lies among the outputs -> maps (N, H, W) that are not negative, once the passes are done.
+Reader = Callable[[slice], torch.Tensor]
 
 
 def reader(classifier: Any, method: str, size: Size, hooks: ExitStack) -> Reader:
@@ -37,17 +29,15 @@ def reader(classifier: Any, method: str, size: Size, hooks: ExitStack) -> Reader
         raise UserError(f"the backbone is {kind}, for which --explain_method is {' or '.join(choices)}.")
     if method == "gradient" and encoder.patches and isinstance(classifier.head, LogSumExpHead | LocatingHead):
         tap = Tap(classifier.head.score, hooks)  # the gradient is each patch's share in the class's soft maximum
-        return lambda target: _from_patches(
-            encoder, size, tap.map(lambda _, g: g[0, :, target.finding][:, target.number].relu())
-        )
+        return lambda finding: _from_patches(encoder, size, tap.map(lambda _, g: g[0, :, finding][:, 1:].relu().sum(1)))
     read = (_transformer_reader if encoder.has_tokens else _cnn_reader)(encoder, method, size, hooks)
     has_own_scores = next(classifier.head.parameters(), None) is not None
     return _by_slice_score(read, classifier, hooks) if method == "gradient" and has_own_scores else read
 
 
-def log_odds(logits: torch.Tensor, target: Target) -> torch.Tensor:
-    own, k = logits[:, target.finding], target.number
-    return own[:, k] - torch.cat([own[:, :k], own[:, k + 1 :]], dim=1).logsumexp(dim=1)
+def log_odds(logits: torch.Tensor, finding: slice) -> torch.Tensor:
+    """Of any of the finding's classes against its first, the healthy one."""
+    return logits[:, finding][:, 1:].logsumexp(dim=1) - logits[:, finding][:, 0]
 
 
 def _by_slice_score(read: Reader, classifier: Any, hooks: ExitStack) -> Reader:
@@ -57,12 +47,12 @@ def _by_slice_score(read: Reader, classifier: Any, hooks: ExitStack) -> Reader:
     """
     features = inputs_of(classifier.head, hooks)
 
-    def scaled(target: Target) -> torch.Tensor:
-        maps = read(target)
+    def scaled(finding: slice) -> torch.Tensor:
+        maps = read(finding)
         count = len(features)
         alone = classifier.head(torch.cat(features).reshape(len(maps), -1, features[0].shape[2]))
         del features[count:]  # the hook has caught that call too
-        odds = log_odds(classifier.combine(alone.reshape(len(maps), -1, classifier.num_classes)), target)
+        odds = log_odds(classifier.combine(alone.reshape(len(maps), -1, classifier.num_classes)), finding)
         return maps * (odds - odds.min() + 1e-6)[:, None, None]
 
     return scaled
@@ -92,7 +82,7 @@ def _cnn_reader(encoder: Any, method: str, size: Size, hooks: ExitStack) -> Read
     positions = (1, 2) if encoder.channels_last else (2, 3)
     taps = [Tap(stage, hooks) for stage in stages(encoder)[-1 if method == "gradcam" else -_STAGES :]]
 
-    def read(_: Target) -> torch.Tensor:
+    def read(_: slice) -> torch.Tensor:
         if method == "gradcam":
             return _enlarged(taps[0].map(lambda a, g: (a * g.mean(positions, keepdim=True)).sum(channels).relu()), size)
         levels = torch.stack([_enlarged(tap.map(_supporting(channels)), size) for tap in taps])
@@ -110,7 +100,7 @@ def _transformer_reader(encoder: Any, method: str, size: Size, hooks: ExitStack)
         )
     layers = [AttentionTap(block.attn, hooks) for block in blocks(encoder)[-1 if method == "last_attention" else 0 :]]
 
-    def read(_: Target) -> torch.Tensor:
+    def read(_: slice) -> torch.Tensor:
         matrices = [torch.cat(layer.matrices) for layer in layers]
         is_read = torch.arange(matrices[0].shape[1], device=matrices[0].device)
         is_read = is_read == 0 if encoder.backbone.global_pool == "token" and not encoder.patches else is_read >= prefix

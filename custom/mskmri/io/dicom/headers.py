@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +14,7 @@ from pydicom import Dataset
 from pydicom.multival import MultiValue
 
 from mskmri.io.dicom.files import value_of
+from mskmri.io.volume import Origin
 
 SAME_POSITION_MM = 0.01
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -109,6 +111,14 @@ class Frame:
     @cached_property
     def echo_time(self) -> float | None:
         return self.number("EffectiveEchoTime", "EchoTime")
+
+    @property
+    def origin(self) -> Origin:
+        field_strength, years = self.number("MagneticFieldStrength"), re.fullmatch(r"0*(\d+)Y", self.text("PatientAge"))
+        scanner = [self.text("Manufacturer"), self.text("ManufacturerModelName")]
+        scanner += [f"{field_strength:.2g} T" if field_strength else "", self.text("StationName")]
+        site, sex = self.text("InstitutionName"), self.text("PatientSex")
+        return Origin(" ".join(filter(None, scanner)), site, sex, years[1] if years else "")
 
     @property
     def name(self) -> str:

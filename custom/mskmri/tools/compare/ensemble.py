@@ -11,6 +11,7 @@ import torch
 
 from mskmri.config.migration import own_config
 from mskmri.console import log
+from mskmri.datasets.records import LEFT_OUT
 from mskmri.model.decision import operating_points
 from mskmri.model.description import Finding, Training
 from mskmri.model.profile import profile_of
@@ -19,29 +20,36 @@ from mskmri.model.saving import save_model
 from mskmri.model.trained import Model
 from mskmri.networks.classifier import Ensemble
 from mskmri.reports.metrics import Outcomes
-from mskmri.training.publish import validation_summary
+from mskmri.training.job import TrainingJob
+from mskmri.training.publish import dataset_facts, split_rows, validation_summary
 
 
-def save_ensemble(target: Path, folders: Sequence[Path], outcomes: Sequence[Outcomes]) -> None:
-    """Its threshold is chosen on the out-of-fold probabilities: no exam is unseen by all members."""
+def save_ensemble(target: Path, folders: Sequence[Path], outcomes: Sequence[Outcomes], job: TrainingJob) -> None:
+    """Its threshold is chosen on the out-of-fold probabilities: no exam is unseen by all members.
+
+    Args:
+        job: that of the whole table, which the ensemble remembers as any trained bundle does.
+    """
     members = [Model.in_bundle(folder) for folder in folders]
     first, identities = members[0], [member.identity for member in members]
     earlier = Model.in_bundle(target) if (target / "models/model.json").exists() else None
-    if earlier and earlier.description.training.identities == identities:
+    patients = sorted({id for member in members for ids in member.dataset["patients"].values() for id in ids})
+    dataset = dataset_facts(job) | {"patients": {"train": patients, "val": []}}
+    if earlier and (earlier.description.training.identities, earlier.dataset) == (identities, dataset):
         return
     keys = ("operating_point", "operating_class", "target_sensitivity")
     points = operating_points([own.classes for own in outcomes], *(first.description.recipe[key] for key in keys))
     findings = []
-    for finding, point, own in zip(first.findings, points, outcomes, strict=True):
+    for finding, point, own, shortcuts in zip(first.findings, points, outcomes, job.audit.shortcuts, strict=True):
         logits = torch.from_numpy(own.probabilities.clip(1e-12)).log()
         p = p_against_chance(logits[None].numpy(), own.labels, own.patients.tolist())
-        validation = validation_summary(logits, torch.from_numpy(own.labels), p)
+        validation = validation_summary(logits, torch.from_numpy(own.labels), p, shortcuts)
         findings.append(
             Finding(finding.name, finding.classes, point.fit(own.probabilities, own.labels), {}, validation)
         )
 
-    rows = list({(row["exam"], row["series"]): row | {"split": "train"} for m in members for row in m.split}.values())
-    patients = sorted({id for member in members for ids in member.dataset["patients"].values() for id in ids})
+    unused = (LEFT_OUT, "test") if job.audit.is_split else (LEFT_OUT,)
+    rows = [row if row["split"] in unused else row | {"split": "train"} for row in split_rows(job)]
     description = replace(
         first.description,
         findings=findings,
@@ -49,13 +57,12 @@ def save_ensemble(target: Path, folders: Sequence[Path], outcomes: Sequence[Outc
         profile=profile_of([], *(member.description.profile for member in members)),
         training=Training(
             exams={"train": [count for own in outcomes for count in np.bincount(own.labels).tolist()]},
-            patients={"train": len({row["patient_id"] or row["exam"] for row in rows})},
+            patients={"train": len({row["patient_id"] or row["exam"] for row in rows if row["split"] == "train"})},
             members=len(members),
             identities=identities,
         ),
         seen={"train": sorted(set().union(*(member.seen("train", "val") for member in members))), "val": []},
     )
-    dataset = first.dataset | {"sha256": None, "patients": {"train": patients, "val": []}}
     network = Ensemble([member.network() for member in members])
     save_model(target, folders[0], Model(description, None, dataset, rows), network, own_config(folders[0]))
     log.info(f"The ensemble is the trained bundle {target}")

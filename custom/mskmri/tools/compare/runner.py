@@ -19,28 +19,93 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from mskmri import __version__
-from mskmri.config.settings import Kept, keys_kept
+from mskmri.config.settings import Kept, keys_kept, parsed
 from mskmri.config.workflows import open_workflow, run_workflow
 from mskmri.console import log
 from mskmri.datasets.cache import Entry
 from mskmri.datasets.cohort import Cohort, fit_for_training
-from mskmri.datasets.findings import Labels
+from mskmri.datasets.findings import Labels, with_map
 from mskmri.datasets.splits import stratified_split
 from mskmri.errors import Cause, UserError, bullets, user_error_behind
 from mskmri.files import digest, read_json, write_json
+from mskmri.inference.predict import Prediction
 from mskmri.io.geometry import PLANES
 from mskmri.model.description import Finding
 from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
-from mskmri.reports.table import read_outcomes
+from mskmri.reports.analysis import Analysis, outcomes_of
+from mskmri.reports.metrics import Outcomes
+from mskmri.tools.compare import pooled
 from mskmri.tools.compare.ensemble import save_ensemble
+from mskmri.tools.compare.pooled import PooledWriter, predictions_of
 from mskmri.tools.compare.rows import Row
 from mskmri.tools.compare.table import FILES, Result, write_tables
 from mskmri.tools.export.graphs import sample_inputs
 
 Split = dict[str, list[Entry]]  # "train", "val" and "test"
 _READING = ("labels", "findings", "split_shares", *keys_kept(Kept.TABLE))  # they are spent once the splits are fixed
+_ANALYSIS = ("group_by", "readers")
 _VALIDATION_SHARE = 0.15  # of each fold's training patients, for its best epoch, calibration and threshold
+
+
+class Experiment:
+    """One cohort and its splits, on which any number of rows are trained and scored."""
+
+    def __init__(
+        self, dataset_dir: Path, bundle: Path, first: Row, folds: int | None, split: str, overrides: Mapping[str, Any]
+    ) -> None:
+        if folds is not None and folds < 2:
+            raise UserError("--folds needs 2 or more.")
+        asked = {key: parsed(key, overrides.get(key)) or () for key in _ANALYSIS}
+        overrides = {key: value for key, value in overrides.items() if key not in _ANALYSIS}
+        own = {key: value for key, value in first.settings.items() if key != "series"}
+        workflow = open_workflow(bundle, "train", first.overlays, dataset_dir=dataset_dir, **(overrides | own))
+        self.bundle, self.folds, self.job = bundle, folds, workflow.parser.get_parsed_content("job")
+        listing, settings = self.job.listing.checked(), self.job.settings
+        self.cohort = cohort = fit_for_training(self.job.audit)
+        self.splits = _folds(cohort, folds, settings.seed) if folds else [_given(cohort, split)]
+        self.settings = {key: value for key, value in overrides.items() if key not in _READING}
+        self.settings |= {"classes": settings.classes, "finding": settings.finding}
+        self.settings |= {"findings": settings.findings} if settings.findings else {}
+        self.settings["accept"] = (*settings.accept, Cause.UNPROVEN.value)
+        scored = [entry.record for part in self.splits for entry in part["test"]]
+        exams = replace(listing, records=scored, split="out of fold", elsewhere=len(listing.records) - len(scored))
+        if any(asked.values()) and not folds:
+            raise UserError("--group_by and --readers need --folds here. For one split, evaluate a row's bundle.")
+        self.analysis = Analysis(exams, with_map(cohort.findings, settings.label_map), **asked)
+
+    def run(self, row: Row, output: OutputFolder, place: str) -> tuple[list[dict], dict[Path, list[Prediction]]]:
+        """What each run cost, and each trained bundle's predictions. They lie in the folder `place` of `output`."""
+        runs, predictions = [], {}
+        for i, part in enumerate(self.splits, 1):
+            folder = output.claim(f"{place}/{f'fold{i}' if self.folds else 'split'}")
+            log.info(f"\n{row.name}{f', {folder.name}' if self.folds else ''}")
+            with _only_from("run", "runner"):
+                settings = row.defaults | self.settings | row.settings
+                runs.append(_run(self.bundle, row, folder, part, self.cohort.findings, settings))
+            predictions[folder] = predictions_of(folder, part["test"])
+        return runs, predictions
+
+    def outcomes(self, predictions: Mapping[Path, Sequence[Prediction]]) -> list[Outcomes]:
+        """For each finding."""
+        each = [(p, list(p.answers.values())) for own in predictions.values() for p in own]
+        return [
+            outcomes_of([(p, answers[i]) for p, answers in each if answers[i].label is not None], finding.classes)
+            for i, finding in enumerate(self.cohort.findings)
+        ]
+
+
+def cross_validate(
+    dataset_dir: Path, bundle: Path, row: Row, output_dir: Path, folds: int, overrides: Mapping[str, Any]
+) -> None:
+    output = OutputFolder(output_dir)
+    output.require_free(*pooled.FILES, "metrics.json", "report.html")
+    experiment = Experiment(dataset_dir, bundle, row, folds, "test", overrides)
+    _, predictions = experiment.run(row, output, "runs")
+    log.info("")
+    PooledWriter(output, predictions, experiment.analysis, report=True).finish()
+    log.info(f"Labels to look at again, the most doubtful first: {output_dir / 'doubtful_labels.csv'}")
+    save_ensemble(output_dir / "ensemble", list(predictions), experiment.outcomes(predictions), experiment.job)
 
 
 def compare(
@@ -55,52 +120,38 @@ def compare(
     overrides: Mapping[str, Any] | None = None,
 ) -> list[Result]:
     """Writes `comparison.csv`, `.md` and `.html` after every row, and raises `UserError` at the end if any failed."""
-    if (folds is not None and folds < 2) or (ensemble and not folds):
-        raise UserError("--folds needs 2 or more, and --ensemble needs --folds.")
-    overrides = dict(overrides or {})
+    if ensemble and not folds:
+        raise UserError("--ensemble needs --folds.")
     if shared := sorted({key for row in rows for key in row.settings} & {*_READING, "classes", "task"} - {"series"}):
         raise UserError(
             f"all rows have the same exams, labels and splits, so give --{shared[0]} once, outside the rows."
         )
-    first = {key: value for key, value in rows[0].settings.items() if key != "series"}
     output = OutputFolder(output_dir)
     output.require_free(*FILES)
-    workflow = open_workflow(bundle, "train", rows[0].overlays, dataset_dir=dataset_dir, **(overrides | first))
-    job = workflow.parser.get_parsed_content("job")
-    layout, cohort = job.listing.checked().layout, fit_for_training(job.audit)
-    splits = _folds(cohort, folds, job.settings.seed) if folds else [_given(cohort, split)]
-    settings = {key: value for key, value in overrides.items() if key not in _READING}
-    settings |= {"classes": job.settings.classes, "finding": job.settings.finding}
-    settings |= {"findings": job.settings.findings} if job.settings.findings else {}
-    settings["accept"] = (*job.settings.accept, Cause.UNPROVEN.value)
-    patients = [entry.group for part in splits for entry in part["test"]]
-    is_papers = layout == "Kim shoulder" or (layout == "MRNet" and job.settings.task == "acl")
+    experiment = Experiment(dataset_dir, bundle, rows[0], folds, split, overrides or {})
+    job, findings = experiment.job, experiment.cohort.findings
+    is_papers = job.listing.layout == "Kim shoulder" or (job.listing.layout == "MRNet" and job.settings.task == "acl")
     scheme = f"{folds}-fold cross-validation by patient" if folds else f"the {split} split"
 
     results: list[list[Result]] = []  # by row and finding
     for row in rows:
-        result, outcomes = Result(row, row.published if is_papers else {}), list[Any]([None] * len(cohort.findings))
-        folders = [
-            output_dir / "runs" / row.folder / (f"fold{i + 1}" if folds else "split") for i in range(len(splits))
-        ]
+        result, outcomes = Result(row, row.published if is_papers else {}), list[Any]([None] * len(findings))
         try:
-            for folder, part in zip(folders, splits, strict=True):
-                output.claim(folder.relative_to(output_dir).as_posix())
-                log.info(f"\n{row.name}{f', {folder.name}' if folds else ''}")
-                with _epochs_only():
-                    result.runs.append(
-                        _run(bundle, row, folder, part, cohort.findings, row.defaults | settings | row.settings)
-                    )
-            outcomes = read_outcomes([folder / "eval" for folder in folders], Model.in_bundle(folders[0]), patients)
+            result.runs, predictions = experiment.run(row, output, f"runs/{row.folder}")
+            outcomes = experiment.outcomes(predictions)
+            if folds:
+                with _only_from():
+                    own = OutputFolder(output_dir / "runs" / row.folder)
+                    PooledWriter(own, predictions, experiment.analysis, report=False).finish()
             if ensemble:
-                save_ensemble(output_dir / "ensembles" / row.folder, folders, outcomes)
+                save_ensemble(output_dir / "ensembles" / row.folder, list(predictions), outcomes, job)
         except Exception as error:  # whatever stops one row must not stop the rest
             result.error = str(user_error_behind(error) or f"{type(error).__name__}: {error}")
             log.info(f"{row.name} failed: {shorten(result.error, 200)}")
-        results.append([result.of(finding.column, own) for finding, own in zip(cohort.findings, outcomes, strict=True)])
-        text = _write_tables(output, results, cohort.findings, scheme)
+        results.append([result.of(finding.column, own) for finding, own in zip(findings, outcomes, strict=True)])
+        text = _write_tables(output, results, experiment.cohort, scheme)
         gc.collect()
-    log.info(f"\n{text}\nTable and ROC curves: {output_dir / ('*' * (len(cohort.findings) > 1)) / 'comparison.html'}")
+    log.info(f"\n{text}\nTable and ROC curves: {output_dir / ('*' * (len(findings) > 1)) / 'comparison.html'}")
     if failed := [f"{result.row.name}: {result.error}" for result, *_ in results if result.error]:
         raise UserError(
             bullets(f"{len(failed)} of {len(rows)} rows failed. The same command tries only those again:", failed)
@@ -108,23 +159,23 @@ def compare(
     return [result for each in results for result in each]
 
 
-def _write_tables(output: OutputFolder, results: list[list[Result]], findings: Sequence[Labels], scheme: str) -> str:
+def _write_tables(output: OutputFolder, results: list[list[Result]], cohort: Cohort, scheme: str) -> str:
     """With several findings, each has its tables in a folder of its own."""
-    if len(findings) == 1:
-        return write_tables(output, [result for (result,) in results], scheme)
+    if len(cohort.findings) == 1:
+        return write_tables(output, [result for (result,) in results], scheme, cohort.shortcuts[0])
     texts = []
-    for finding, own in zip(findings, zip(*results, strict=True), strict=True):
+    for finding, own, shortcuts in zip(cohort.findings, zip(*results, strict=True), cohort.shortcuts, strict=True):
         folder = OutputFolder(output.path / Finding(str(finding.column), finding.classes).stem)
-        texts.append(f"{finding.column}\n{write_tables(folder, own, scheme)}")
+        texts.append(f"{finding.column}\n{write_tables(folder, own, scheme, shortcuts)}")
     return "\n".join(texts)
 
 
 @contextmanager
-def _epochs_only() -> Iterator[None]:
+def _only_from(*modules: str) -> Iterator[None]:
     """Leave out each run's own summary and advice."""
 
     def is_wanted(message: logging.LogRecord) -> bool:
-        return message.module in ("run", "runner")
+        return message.module in modules
 
     log.addFilter(is_wanted)
     try:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mskmri.datasets.shortcuts import Shortcuts
 from mskmri.files import write_csv
 from mskmri.outputs import OutputFolder
 from mskmri.reports import pages
@@ -98,7 +99,7 @@ def _cells(result: Result, line: dict[str, Any], metrics: Sequence[str]) -> list
     return rows
 
 
-def write_tables(folder: OutputFolder, results: Sequence[Result], scheme: str) -> str:
+def write_tables(folder: OutputFolder, results: Sequence[Result], scheme: str, shortcuts: Shortcuts | None) -> str:
     """Returns the Markdown. The first row that has not failed is the reference."""
     done = [(result, result.outcomes) for result in results if result.outcomes is not None]
     reference = done[0][0] if done else results[0]
@@ -118,6 +119,7 @@ def write_tables(folder: OutputFolder, results: Sequence[Result], scheme: str) -
             f"Scored on {size}, from {scheme}. Intervals are 95%, from a bootstrap over patients.",
             f"Differences are paired, against {reference.row.name}. No p-value is corrected for the number of rows.",
         ]
+        notes += [f"The whole cohort has an {shortcuts}."] if shortcuts else []
         if len(done[0][1].classes) > 2:
             notes.append(f"The curves are of any class against {done[0][1].classes[0]}.")
         if 0 < (done[0][1].labels > 0).mean() < 1:

@@ -1,0 +1,94 @@
+"""A cross-validation's folds as one evaluation: pooled predictions, each fold's figures, and doubtful labels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from mskmri.datasets.cache import Entry
+from mskmri.inference.predict import Answer, Prediction, Predictor
+from mskmri.interface import load
+from mskmri.model.trained import Model
+from mskmri.outputs import OutputFolder
+from mskmri.reports.analysis import Analysis, Scored, flat, outcomes_of
+from mskmri.reports.metrics import summarise
+from mskmri.reports.results import EvaluationWriter, most_doubtful
+from mskmri.reports.table import read_probabilities, row_of
+
+FILES = ("predictions.csv", "folds.csv", "doubtful_labels.csv")
+
+
+def predictions_of(folder: Path, entries: Sequence[Entry]) -> list[Prediction]:
+    """What the bundle in `folder` gave for these exams, under their names in the user's table."""
+    model, predictions = Model.in_bundle(folder), []
+    for entry, probabilities in zip(entries, read_probabilities(folder / "eval", model), strict=True):
+        pairs = enumerate(zip(model.findings, probabilities, strict=True))
+        answers = {own.name: Answer(own, p, entry.record.label_of(i)) for i, (own, p) in pairs}
+        facts = entry.facts
+        predictions.append(Prediction(entry.record, answers, facts.notes, identity=facts.identity, facts=facts))
+    return predictions
+
+
+class PooledWriter(EvaluationWriter):
+    """Writes what an evaluation does, and `FILES`.
+
+    Args:
+        folds: each fold's trained bundle, and its predictions for the exams that it was kept from.
+    """
+
+    def __init__(
+        self, folder: OutputFolder, folds: dict[Path, list[Prediction]], analysis: Analysis, report: bool
+    ) -> None:
+        self.bundles = list(folds)
+        self.fold_of = {id(p.record): number for number, own in enumerate(folds.values(), 1) for p in own}
+        self._open = lru_cache(maxsize=1)(lambda fold: load(self.bundles[fold - 1], accept="all").predictor)
+        super().__init__(folder, Model.in_bundle(self.bundles[0]), analysis, self._predictor_of if report else None)
+        self._folds, self._doubts = list[dict[str, Any]](), list[dict[str, Any]]()
+        pooled = (prediction for own in folds.values() for prediction in own)
+        for prediction in sorted(pooled, key=lambda own: (own.record.row or 0, own.record.exam)):
+            self.add(prediction)
+
+    def _predictor_of(self, prediction: Prediction) -> Predictor:
+        return self._open(self.fold_of[id(prediction.record)])
+
+    def about(self, number: int, scored: Scored) -> dict[str, Any]:
+        finding, folds = self.model.findings[number], []
+        for fold in range(1, len(self.bundles) + 1):
+            own = [pair for pair in scored if self.fold_of[id(pair[0].record)] == fold]
+            trained = own[0][1].finding
+            folds.append({"fold": fold, "proven": trained.is_proven, "threshold": trained.decision.threshold})
+            folds[-1] |= summarise(outcomes_of(own, finding.classes))
+        self._folds += [{"finding": finding.name} | flat(fold) for fold in folds]
+        self._doubts += [self._doubt(rank, *pair) for rank, pair in enumerate(most_doubtful(scored), 1)]
+        about = {"decision": "by each fold's own threshold", "threshold": None, "no_anatomy_auc_in_training": None}
+        return about | {
+            "model": self.model.description.title,
+            "proven": all(f["proven"] for f in folds),
+            "folds": folds,
+        }
+
+    def _doubt(self, rank: int, prediction: Prediction, answer: Answer) -> dict[str, Any]:
+        record, finding = prediction.record, answer.finding
+        assert answer.label is not None
+        return {
+            "exam": record.exam,
+            "row": record.row,
+            "finding": finding.name,
+            "rank": rank,
+            "label": finding.classes[answer.label],
+            "prediction": answer.prediction,
+            "probability_of_label": float(answer.probabilities[answer.label]),
+            "fold": self.fold_of[id(record)],
+        }
+
+    def finish(self) -> None:
+        super().finish()
+        rows = [(row_of(p, self.model), self.fold_of[id(p.record)]) for p in self.predictions]
+        rows_with_folds = [
+            {("table_fold" if k == "fold" else k): v for k, v in row.items()} | {"fold": fold} for row, fold in rows
+        ]
+        doubts = sorted(self._doubts, key=lambda row: row["probability_of_label"])
+        for name, own in zip(FILES, (rows_with_folds, self._folds, doubts), strict=True):
+            self.folder.write_table(name, own)
