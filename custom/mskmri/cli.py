@@ -28,6 +28,10 @@ def _require(module: str, extra: str) -> None:
         )
 
 
+def _is_true(word: str) -> bool:
+    return word.lower() in ("true", "1", "yes")
+
+
 def _demo(arguments: Arguments) -> None:
     from mskmri.tools.demo import run_demo
 
@@ -81,6 +85,25 @@ def _label(arguments: Arguments) -> None:
 
     options = {key: getattr(arguments, key) for key in ("host", "port", "labels_dir", "overrides")}
     serve(arguments.bundles, arguments.studies, accept=Cause.named(arguments.accept), **options)
+
+
+def _watch(arguments: Arguments) -> None:
+    from mskmri.apps.watch.watcher import watch
+
+    options = {key: getattr(arguments, key) for key in ("send_to", "explain", "backlog")}
+    watch(arguments.bundles, arguments.orthanc, arguments.state_dir, accept=Cause.named(arguments.accept), **options)
+
+
+def _health(arguments: Arguments) -> None:
+    from mskmri.apps.watch.health import check_health
+
+    print(check_health(arguments.state_dir))
+
+
+def _drift(arguments: Arguments) -> None:
+    from mskmri.apps.watch.drift import write_drift
+
+    write_drift(arguments.state_dir, arguments.output_dir)
 
 
 def _compare(arguments: Arguments) -> None:
@@ -163,7 +186,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--series", help="a series' number or description, in place of the bundle's rules")
     add("--accept", default=os.environ.get("MSKMRI_ACCEPT", ""), help=_ACCEPT)
     explain = {"nargs": "?", "const": "true", "default": os.environ.get("MSKMRI_EXPLAIN", "false")}
-    add("--explain", type=lambda word: word.lower() in ("true", "1", "yes"), help="add a series of heatmaps", **explain)
+    add("--explain", type=_is_true, help="add a series of heatmaps", **explain)
 
     add = command(_label, "start the MONAI Label app", takes_settings=True)
     add("bundles", nargs="+", type=Path, metavar="BUNDLE", help="a bundle, or an exported file in its models folder")
@@ -172,6 +195,22 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=int, default=8000, help="(default: 8000)")
     add("--accept", default="", help=_ACCEPT)
     add("--labels_dir", type=Path, help="where labels are kept (default: STUDIES/labels, or your user data folder)")
+
+    add = command(_watch, "score each study that reaches an Orthanc server, and store the results there")
+    add("bundles", nargs="+", type=Path, metavar="BUNDLE", help="a trained bundle, or an exported file")
+    add("--orthanc", required=True, metavar="URL", help="a login goes in ORTHANC_USERNAME and ORTHANC_PASSWORD")
+    add("--state_dir", type=Path, required=True, metavar="DIR", help="for the audit log")
+    add("--send_to", metavar="MODALITY", help="have Orthanc send results on to this one of its DicomModalities")
+    add("--backlog", action="store_true", help="also score the studies that Orthanc already has")
+    add("--explain", type=_is_true, nargs="?", const=True, default=True, help="add heatmaps (default: true)")
+    add("--accept", default="", help=_ACCEPT)
+
+    add = command(_health, "say whether a watcher is well, and exit with 1 if it is not")
+    add("state_dir", type=Path)
+
+    add = command(_drift, "draw a watcher's results by week and scanner")
+    add("state_dir", type=Path)
+    add("--output_dir", "-o", type=Path, default=Path("drift"), help="(default: drift)")
 
     summary = "score every exam with a model that never saw its patient, and list doubtful labels"
     add = command(_crossvalidate, summary, takes_settings=True)

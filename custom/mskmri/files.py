@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import hashlib
+import io
 import json
 import os
 import uuid
@@ -49,11 +50,18 @@ def as_text(row: Mapping[str, Any]) -> dict[str, Any]:
     return {k: f"'{v}" if isinstance(v, str) and v.startswith(_FORMULA_STARTS) else v for k, v in row.items()}
 
 
+def csv_text(rows: Iterable[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
+    """By default, every key of any row is a column."""
+    rows, text = list(rows), io.StringIO()
+    writer = csv.DictWriter(text, columns or list({key: None for row in rows for key in row}), extrasaction="ignore")
+    writer.writerow(as_text({name: name for name in writer.fieldnames}))
+    writer.writerows(map(as_text, rows))
+    return text.getvalue()
+
+
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8", errors="replace") as file:
-        writer = csv.DictWriter(file, columns, extrasaction="ignore")
-        writer.writeheader()
-        writer.writerows(map(as_text, rows))
+    with replacing(path) as scratch:
+        scratch.write_bytes(csv_text(rows, columns).encode(errors="replace"))
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:

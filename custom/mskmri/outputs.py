@@ -18,7 +18,7 @@ from typing import Any
 import platformdirs
 
 from mskmri.errors import UserError
-from mskmri.files import file_sha256, replacing, write_csv
+from mskmri.files import csv_text, file_sha256, replacing
 
 MARKER = ".mskmri-output"
 # Format 1 marked a folder without listing its files.
@@ -93,7 +93,7 @@ class OutputFolder:
 
     def write_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         with self.writing(name) as scratch:
-            write_csv(scratch, list(dict.fromkeys(key for row in rows for key in row)), rows)
+            scratch.write_bytes(csv_text(rows).encode(errors="replace"))
 
     def claim(self, name: str) -> Path:
         """The path of a folder that will be ours as a whole, or of a file that will grow."""

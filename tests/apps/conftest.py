@@ -3,7 +3,7 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -15,19 +15,24 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def started(words, url, log, **options):
+    """A server on loopback, once it answers at `url`."""
+    with log.open("a") as output:
+        process = subprocess.Popen(list(map(str, words)), stdout=output, stderr=subprocess.STDOUT, **options)
+    for _ in range(1800):
+        assert process.poll() is None, log.read_text()
+        with suppress(requests.ConnectionError):
+            requests.get(url, timeout=120)
+            return process
+        time.sleep(0.1)
+    process.kill()
+    raise TimeoutError(log.read_text())
+
+
 @contextmanager
 def running(words, url, log, **options):
-    """A server on loopback, once it answers at `url`."""
-    with log.open("w") as output:
-        process = subprocess.Popen(list(map(str, words)), stdout=output, stderr=subprocess.STDOUT, **options)
+    process = started(words, url, log, **options)
     try:
-        for _ in range(600):
-            assert process.poll() is None, log.read_text()
-            try:
-                requests.get(url, timeout=120).raise_for_status()
-                break
-            except requests.ConnectionError:
-                time.sleep(0.3)
         yield
     finally:
         process.kill()
@@ -40,25 +45,38 @@ def program(name):
     return path
 
 
+class Orthanc:
+    """A real one on loopback, which can be killed and started again."""
+
+    def __init__(self, folder, **config):
+        self.folder, self.port, self.dicom_port, self.process = folder, free_port(), free_port(), None
+        self.url = f"http://127.0.0.1:{self.port}"
+        config |= {"HttpPort": self.port, "DicomPort": self.dicom_port, "RemoteAccessAllowed": False}
+        config |= {"StorageDirectory": str(folder), "IndexDirectory": str(folder), "SyncStorageArea": False}
+        folder.mkdir(exist_ok=True)
+        (folder / "orthanc.json").write_text(json.dumps(config))
+
+    def __enter__(self):
+        words = [program("Orthanc"), self.folder / "orthanc.json"]
+        self.process = started(words, f"{self.url}/system", self.folder / "log")
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    start, kill = __enter__, __exit__
+
+
 @pytest.fixture
 def orthanc(tmp_path_factory):
     """The URL of an empty Orthanc with DICOMweb, which answers a search with a few results at most."""
-    plugins = list(Path("/usr/share/orthanc/plugins").glob("libOrthancDicomWeb.so"))
+    plugins = list(map(str, Path("/usr/share/orthanc/plugins").glob("libOrthancDicomWeb.so")))
     if not plugins:
         pytest.skip("Orthanc's DICOMweb plugin is not installed")
-    folder, port = tmp_path_factory.mktemp("orthanc"), free_port()
-    config = {
-        "HttpPort": port,
-        "DicomServerEnabled": False,
-        "RemoteAccessAllowed": False,
-        "LimitFindResults": 3,
-        "Plugins": list(map(str, plugins)),
-    }
-    config |= {"StorageDirectory": str(folder), "IndexDirectory": str(folder), "DicomWeb": {"Enable": True}}
-    (folder / "orthanc.json").write_text(json.dumps(config))
-    url = f"http://127.0.0.1:{port}"
-    with running([program("Orthanc"), folder / "orthanc.json"], f"{url}/system", folder / "log"):
-        yield url
+    config = {"DicomServerEnabled": False, "LimitFindResults": 3, "Plugins": plugins, "DicomWeb": {"Enable": True}}
+    with Orthanc(tmp_path_factory.mktemp("orthanc"), **config) as server:
+        yield server.url
 
 
 def send(orthanc, paths):
@@ -66,3 +84,8 @@ def send(orthanc, paths):
     return [
         requests.post(f"{orthanc}/instances", path.read_bytes(), timeout=30).json()["ParentStudy"] for path in paths
     ]
+
+
+def assert_valid(path):
+    result = subprocess.run([program("dciodvfy"), path], capture_output=True, text=True, errors="replace")
+    assert not [line for line in result.stderr.splitlines() if line.startswith("Error")], path.name

@@ -14,8 +14,9 @@ import mskmri
 from mskmri.cli import main
 from mskmri.inference.predict import Answer, Prediction
 from mskmri.model.trained import Model
-from mskmri.reports.dicom import Sources, structured_report
-from tests.apps.conftest import program, send
+from mskmri.reports.dicom.report import structured_report
+from mskmri.reports.dicom.sources import Sources
+from tests.apps.conftest import assert_valid, program, send
 from tests.helpers import (
     KNEE,
     infer,
@@ -43,11 +44,6 @@ def items(dataset):
         yield from items(item)
 
 
-def assert_valid(path):
-    result = subprocess.run([program("dciodvfy"), path], capture_output=True, text=True, errors="replace")
-    assert not [line for line in result.stderr.splitlines() if line.startswith("Error")], path.name
-
-
 def test_the_report_says_what_the_bundle_says(bundle, tmp_path, orthanc):
     model = Model.in_bundle(bundle)
     study = oblique_study(tmp_path / "study", model.plane, SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Zoë")
@@ -71,7 +67,12 @@ def test_the_report_says_what_the_bundle_says(bundle, tmp_path, orthanc):
     assert model.version in dump and "research use only" in dump
     for file in (path, heatmaps[0]):
         assert_valid(file)
-    assert len(heatmaps) == 6 and pydicom.dcmread(heatmaps[0]).pixel_array.shape == (32, 32, 3)
+    images = list(map(pydicom.dcmread, heatmaps))
+    numbers = {source.SOPInstanceUID: source.InstanceNumber for source in sources if source.SeriesNumber == 4}
+    linked = [numbers[own.ReferencedSOPInstanceUID] for image in images for own in image.SourceImageSequence]
+    assert linked in ([1, 2, 3, 4, 5, 6], [6, 5, 4, 3, 2, 1])
+    assert images[0].pixel_array[320:].max() > 200  # the caption
+    assert f"{probabilities([expected])[0, 1]:.2f}" in images[0].ImageComments and "research" in images[0].ImageComments
     assert len(set(send(orthanc, [*study.iterdir(), path, *heatmaps]))) == 1
 
 

@@ -24,7 +24,9 @@ from mskmri.inference.predict import Prediction, Predictor
 from mskmri.interface import load
 from mskmri.io.dicom.files import read_header
 from mskmri.io.walk import opened
-from mskmri.reports.dicom import Sources, heatmap_series, model_key, structured_report
+from mskmri.reports.dicom.captures import heatmap_series
+from mskmri.reports.dicom.report import structured_report
+from mskmri.reports.dicom.sources import Sources, model_key
 from mskmri.reports.table import PredictionWriter
 
 
@@ -102,7 +104,7 @@ class ReportWriter(Operator):
                 answer.heatmaps.append(
                     folder := f"{stem}-heatmap" + f"/{answer.finding.stem}-{number}" * (not is_alone)
                 )
-                images = heatmap_series(explanation, answer.finding.name, self.model, sources)
+                images = heatmap_series(explanation, answer, self.model, sources)
                 files |= {f"{folder}/{image.InstanceNumber:04d}.dcm": image for image in images}
         files[f"{stem}-report.dcm"] = structured_report(prediction, self.model, sources)
         for name, dataset in files.items():

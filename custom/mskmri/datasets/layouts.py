@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -63,6 +64,13 @@ def list_dataset(
     if test_on:
         hold_out(listing, test_on)
     return listing
+
+
+def holds_labels(root: Path, classes: Sequence[str]) -> bool:
+    """Whether a folder with no table is MRNet or KneeMRI, or has a folder for each of these classes."""
+    return bool(_holding(root, "train-acl.csv", "metadata.csv")) or all(
+        any([*root.glob(f"{name}/"), *root.glob(f"*/{name}/")]) for name in map(glob.escape, classes)
+    )
 
 
 def _rsna_table(root: Path) -> Path | None:

@@ -16,7 +16,7 @@ from sklearn.linear_model import Ridge
 from mskmri.datasets.prepared import MEASURES, Facts
 from mskmri.datasets.records import Record
 from mskmri.datasets.splits import stratified_split
-from mskmri.io.formats import READERS
+from mskmri.io.formats import suffix_of
 
 DECIDES, HELPS = 0.9, 0.7  # AUCs
 TOGETHER = "all together"
@@ -46,11 +46,10 @@ def sources_of(record: Record, facts: Facts) -> dict[str, str]:
 
 
 def cues_of(record: Record, facts: Facts) -> dict[str, Value]:
-    name = record.image.name.lower()
     cues: dict[str, Value] = {key: (cell,) for key, cell in sources_of(record, facts).items()}
     cues["series"] = tuple(series.description for series in facts.each_series)
     cues["contrast"] = tuple(facts.contrasts)
-    cues["file type"] = (next((suffix for suffix in (*READERS, ".zip") if name.endswith(suffix)), "folder"),)
+    cues["file type"] = (suffix_of(record.image.name) or "folder",)
     cues["matrix"] = (facts.matrix,)
     cues |= {title: getattr(facts, key) for key, (title, _) in MEASURES.items()}
     return cues | {"gross size": facts.gross_size}

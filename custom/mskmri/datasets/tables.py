@@ -17,7 +17,7 @@ from mskmri.datasets.sheets import COLUMNS, SURPLUS, Rows, column_key, read_rows
 from mskmri.errors import UserError
 from mskmri.io import vocabulary
 from mskmri.io.dicom.index import open_index
-from mskmri.io.formats import READERS
+from mskmri.io.formats import stem_of, suffix_of
 from mskmri.outputs import cache_folder
 from mskmri.spelling import canonical
 
@@ -57,9 +57,8 @@ class _Locator:
     def _read_folder(folder: Path) -> dict[str, list[Path]]:
         index = defaultdict(list)
         for entry in folder.iterdir() if folder.is_dir() else ():
-            suffix = next((s for s in (*READERS, ".zip", ".dcm") if entry.name.lower().endswith(s)), None)
-            if suffix:
-                index[canonical(entry.name[: -len(suffix)])].append(entry)
+            if suffix_of(entry.name):
+                index[canonical(stem_of(entry.name))].append(entry)
             index[canonical(entry.name)].append(entry)
         return index
 

@@ -148,12 +148,10 @@ def _named_volume(files: Sequence[Path], series: str | int | None, plane: str | 
     if series is None:
         named = [file for file in volumes if plane and plane_named(file) == plane]
     else:
-        named = [file for file in volumes if str(series).lower() in (file.name.lower(), series_name(file).lower())]
+        named = [
+            file for file in volumes if str(series).lower() in (file.name.lower(), formats.stem_of(file.name).lower())
+        ]
     return named if len(named) == 1 else files
-
-
-def series_name(file: Path) -> str:
-    return file.name[: -len(next((own for own in formats.READERS if file.name.lower().endswith(own)), "")) or None]
 
 
 def plane_named(path: Path) -> str | None:

@@ -153,3 +153,14 @@ READERS: dict[str, Callable[[Path], Volume]] = {
 
 def reader_for(path: Path) -> Callable[[Path], Volume] | None:
     return next((reader for suffix, reader in READERS.items() if path.name.lower().endswith(suffix)), None)
+
+
+SUFFIXES = (*READERS, ".zip", ".dcm")  # of a file that is a whole exam
+
+
+def suffix_of(name: str) -> str:
+    return next((suffix for suffix in SUFFIXES if name.lower().endswith(suffix)), "")
+
+
+def stem_of(name: str) -> str:
+    return name[: len(name) - len(suffix_of(name))]

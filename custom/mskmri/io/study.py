@@ -76,7 +76,7 @@ def _other_readers(root: Path, files: Sequence[Path], names: str | None, plane: 
     readers: Readers = []
     for source, own in (sources or {root: list(files)}).items():
         is_sibling = source.parent.name in geometry.PLANES and source.name == root.name
-        name = source.parent.name if is_sibling else exam.series_name(source)
+        name = source.parent.name if is_sibling else formats.stem_of(source.name)
         if not names or name.lower() in names.lower().split("|"):
             readers.append((name, partial(_other, own, name, plane, rules)))
     if not readers:
@@ -104,15 +104,8 @@ def _read_all(readers: Readers) -> list[Volume]:
     volumes: dict[bytes, Volume] = {}
     left_out = []
     for name, read in readers:
-        try:
-            volume = read()
-        except Exception as error:  # a parser can raise anything on a damaged file
-            reason = (
-                str(error).removesuffix(".")
-                if isinstance(error, UserError)
-                else f"it cannot be read ({type(error).__name__})"
-            )
-            left_out.append(f"series {name} was left out: {reason}")
+        if isinstance(volume := _attempt(read), str):
+            left_out.append(f"series {name} was left out: {volume}")
             continue
         volumes.setdefault(hashlib.sha256(volume.voxels.tobytes("A")).digest(), volume)
         if sum(own.voxels.size for own in volumes.values()) > MAX_VOXELS:
@@ -125,3 +118,36 @@ def _read_all(readers: Readers) -> list[Volume]:
     for volume in volumes.values():
         volume.info.left_out = left_out
     return kept or list(volumes.values())
+
+
+def every_series(
+    path: Path, side: str | None = None, files: Sequence[Path] | None = None
+) -> list[tuple[str, Volume | str]]:
+    """For a person to look at: each series of one side by its name, or why it cannot be read. Localisers come last."""
+    with exam.reading(path) as source:
+        files, rules = files or [file for own in paths_of(source) for file in files_in(own)], SeriesRules()
+        if not (dicoms := exam.dicom_files(files)):
+            return _read_each(_other_readers(source, files, None, "axial", rules))
+        with exam.described(dicoms, rules, side) as (study, identity):
+            shown = sorted(
+                (s for s in study if not side or s.side in (side, None)), key=lambda s: rules.excludes(s.role)
+            )
+            return _read_each([(s.stack.label, partial(_dicom, s, identity, rules, side)) for s in shown])
+
+
+def _read_each(readers: Readers) -> list[tuple[str, Volume | str]]:
+    found, voxels = list[tuple[str, Volume | str]](), 0
+    for name, read in readers:
+        volume = _attempt(read) if voxels <= MAX_VOXELS else f"the series before it have over {MAX_VOXELS:,} voxels"
+        voxels += volume.voxels.size if isinstance(volume, Volume) else 0
+        found.append((name, volume))
+    return found
+
+
+def _attempt(read: Callable[[], Volume]) -> Volume | str:
+    try:
+        return read()
+    except UserError as error:
+        return str(error).removesuffix(".")
+    except Exception as error:  # a parser can raise anything on a damaged file
+        return f"it cannot be read ({type(error).__name__})"

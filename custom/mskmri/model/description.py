@@ -80,6 +80,7 @@ class Training:
     started_from: str | None = None
     best_epoch: int | None = None
     history: list[dict[str, float]] = field(default_factory=list)
+    unfamiliarity: float | None = None  # the median of patients that it was not fitted to
     members: int | None = None  # of an ensemble
     identities: list[str] = field(default_factory=list)
 

@@ -26,11 +26,9 @@ def on_own_grid(explanation: Explanation) -> np.ndarray:
     return heat.clip(0) * np.float32(explanation.peak / max(heat.max(), 1e-30))
 
 
-def write_nifti(path: Path, explanation: Explanation, levels: int | None = None) -> None:
-    """The map in [0, 1] or, with `levels`, as that many bands numbered from 0."""
+def write_nifti(path: Path, explanation: Explanation) -> None:
     assert explanation.exam.info.grid is not None
-    heat, step = on_own_grid(explanation), max(explanation.peak, 1e-20) / 255  # a faint map keeps all its detail
-    voxels = (heat / step).round() if levels is None else (heat * levels).clip(max=levels - 1)
-    image = nifti_image(voxels.astype(np.uint8), explanation.exam.info.grid.affine)
-    image.header.set_slope_inter(step if levels is None else 1, 0)
+    step = max(explanation.peak, 1e-20) / 255  # a faint map keeps all its detail
+    image = nifti_image((on_own_grid(explanation) / step).round().astype(np.uint8), explanation.exam.info.grid.affine)
+    image.header.set_slope_inter(step, 0)
     nibabel.save(image, path)

@@ -6,18 +6,20 @@ import base64
 import io
 import math
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import numpy as np
 from PIL import Image
 
-from mskmri.datasets.prepared import PreparedExam
-from mskmri.inference.explain.explainer import Explanation
-from mskmri.inference.predict import Answer, Prediction
 from mskmri.io.geometry import letters
 from mskmri.outputs import OutputFolder
 from mskmri.reports.metrics import with_interval
+
+if TYPE_CHECKING:  # a page of numbers alone need not wait for MONAI
+    from mskmri.datasets.prepared import PreparedExam
+    from mskmri.inference.explain.explainer import Explanation
+    from mskmri.inference.predict import Answer, Prediction
 
 VIEWER_BYTES = 12 * 10**6  # of slices in one page
 MAX_VIEWERS = 24

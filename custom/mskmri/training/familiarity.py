@@ -30,8 +30,10 @@ def _fit(rows: torch.Tensor) -> Mahalanobis:
     return distance
 
 
-def fit_familiarity(views: Sequence[torch.Tensor], patients: Sequence[int]) -> Familiarity:
+def fit_familiarity(views: Sequence[torch.Tensor], patients: Sequence[int]) -> tuple[Familiarity, float]:
     """The scale comes from cross-validation by patient: an exam that was fitted lies closer than a new one would.
+
+    Returns the module, and the median unfamiliarity of unseen patients.
 
     Args:
         views: each (stacks, features). One that never varies is left out.
@@ -49,4 +51,4 @@ def fit_familiarity(views: Sequence[torch.Tensor], patients: Sequence[int]) -> F
     for view, scale in zip(familiarity.views, typical * limit, strict=True):
         for buffer in (view.get_buffer("gains"), view.get_buffer("rest")):
             buffer /= scale
-    return familiarity
+    return familiarity, float(scores.median()) / limit

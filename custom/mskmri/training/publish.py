@@ -47,7 +47,7 @@ def finish(job: TrainingJob, scores: torch.Tensor, epochs: Sequence[torch.Tensor
     tried = torch.stack([network.combine(scores.to(network.device)).cpu(), *epochs])
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         logits = _final_logits(job, scores, labels)
-        _fit_familiarity(job)
+        training.unfamiliarity = _fit_familiarity(job)
     for i, (own, classes, rows) in enumerate(known(torch.cat([logits[None], tried]), labels, sizes)):
         p = p_against_chance(own[1:].numpy(), classes.numpy(), [val[row].group for row in rows])
         calibration = fit_calibration(own[0], classes)
@@ -88,13 +88,14 @@ def _final_logits(job: TrainingJob, scores: torch.Tensor, labels: torch.Tensor) 
     return network.combine(scores.to(network.device)).cpu()
 
 
-def _fit_familiarity(job: TrainingJob) -> None:
+def _fit_familiarity(job: TrainingJob) -> float:
     entries = job.audit.part("train") + job.audit.part("val")
     entries = entries[:: -(-len(entries) // _MOST_FOR_FAMILIARITY)]
     rows = [summaries(*_inputs(job, entry)) for entry in progress(entries, "Learning what is familiar")]
     patients = [entry.group for entry in entries for _ in entry.facts.lengths]
-    familiarity = fit_familiarity([torch.cat(view).cpu() for view in zip(*rows, strict=True)], patients)
+    familiarity, typical = fit_familiarity([torch.cat(view).cpu() for view in zip(*rows, strict=True)], patients)
     job.network.familiarity = familiarity.to(job.network.device)
+    return typical
 
 
 def _description(job: TrainingJob, findings: list[Finding], training: Training) -> Description:

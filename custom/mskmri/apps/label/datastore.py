@@ -11,36 +11,36 @@ import json
 import re
 import shutil
 import tempfile
+import threading
 import time
 import zipfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import nibabel
-import platformdirs
 from monailabel.interfaces.datastore import Datastore
 
+from mskmri.apps.label import tables
+from mskmri.apps.label.catalogue import Catalogue
 from mskmri.apps.label.dicomweb import DicomWebSource
-from mskmri.apps.label.migration import migrate
-from mskmri.apps.label.sources import FolderSource, Memory, stem_of
-from mskmri.datasets.findings import Labels
+from mskmri.apps.label.labels import IMPORTED, Findings, new_in_table
+from mskmri.apps.label.migration import follow_sides, migrate
+from mskmri.apps.label.pictures import VIEWABLE, Pictures, chosen_series
+from mskmri.apps.label.sources import Exam, FolderSource
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError
-from mskmri.files import digest, read_json, replacing, write_json
-from mskmri.io.exam import read_exam
-from mskmri.io.volume_files import nifti_image
-from mskmri.io.walk import files_in
+from mskmri.files import csv_text, read_json, replacing, write_json
 from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
 
 FINAL = "final"
 _NOTES = "notes.json"
-_VIEWABLE = (".nii", ".nii.gz", ".nrrd")
-_LISTING_SECONDS = 30  # for which the list of exams is trusted; a name that is not in it always renews it
+_SERIES = re.compile(
+    r"(.*)\|(\d*)", re.DOTALL
+)  # an id, then the number of one of its series, or nothing for their list
 _MAX_LABEL_BYTES = 2**20
 
 
@@ -55,118 +55,86 @@ def _tag(tag: Any) -> str:
 
 
 class ExamDatastore(Datastore):
-    def __init__(self, source: FolderSource | DicomWebSource, folder: Path, models: Sequence[Model]) -> None:
-        self.source, self.models = source, models
+    """`reading` has the `columns` and `label_map` of the source's table."""
+
+    def __init__(
+        self, source: FolderSource | DicomWebSource, folder: Path, models: Sequence[Model], **reading: Any
+    ) -> None:
+        self.source, self.models, self.findings = source, models, Findings(models, reading.get("label_map"))
+        self.label_column = (reading.get("columns") or {}).get("label", "label")
         self.folder = OutputFolder(folder).claim("mskmri")
         self.folder.mkdir(exist_ok=True)
-        self._memory = Memory(self.folder / "headers.json")
-        self.refresh()
-        migrate(folder, self.folder / "exams", self._exams)
-        self._follow_sides()
-        if (folder / ".about.json").exists():
-            (folder / ".about.json").replace(self.folder / "about.json")
+        self.pictures, self._labelling = Pictures(Path(tempfile.gettempdir())), threading.Lock()
+        self._is_migrated = False
+        self.catalogue = Catalogue(source, self.folder / "headers.json", self._adopt)
+
+    def _adopt(self, exams: Mapping[str, Exam]) -> None:
+        """Give a new list of exams what format 1, their other side or the table has for them."""
+        if not self._is_migrated:
+            migrate(self.folder.parent, self.folder, exams)
+            self._is_migrated = True
+        follow_sides(self.folder / "exams", exams)
+        for exam in exams.values():
+            if exam.row and (in_table := self.findings.in_row(exam.row, self.label_column)):
+                self._import(exam, in_table)
+
+    def _import(self, exam: Exam, in_table: dict[str, Any]) -> None:
+        folder = self.folder / "exams" / exam.key
+        with self._labelling:
+            info = read_json(folder / f"{FINAL}.info") if (folder / f"{FINAL}.info").exists() else {}
+            if given := new_in_table(info, self.findings.stored_in(info), in_table):
+                info |= self.findings.updated(info, given, f"{IMPORTED}{Path(str(self.source.table)).name}")
+                write_json(folder / f"{FINAL}.json", {"findings": info["findings"]})
+                write_json(
+                    folder / f"{FINAL}.info", info | {"ts": int(time.time()), "side": exam.side, "suffix": ".json"}
+                )
 
     # Exams
 
     def refresh(self) -> None:
-        self._exams, self._listed = self.source.exams(self._memory), time.monotonic()
-        self._memory.save()
-        self._follow_sides()
-
-    def _follow_sides(self) -> None:
-        """When a study gains its second side, what was stored for it goes to the side that it was stored for."""
-        for exam in self._exams.values():
-            before, after = self.folder / "exams" / exam.study, self.folder / "exams" / exam.key
-            if not after.exists() and (before / f"{FINAL}.info").exists():
-                label = read_json(before / f"{FINAL}.info")
-                with suppress(UserError, OSError):
-                    side = label.get("side")
-                    if not side and label.get("series"):
-                        image = read_exam(exam.record.image, series=label["series"], files=exam.record.files)
-                        side = image.meta["exam"].identity.side
-                    if side == exam.side:
-                        before.rename(after)
+        self.catalogue.refresh()
 
     def list_images(self) -> list[str]:
-        if time.monotonic() - self._listed > _LISTING_SECONDS:
-            self.refresh()
-        return list(self._exams)
-
-    def _known_as(self, name: str) -> list[str]:
-        """The ids that a name stands for: itself, or those of its path or study UID."""
-        if name in self._exams:
-            return [name]
-        names = {id: (e.record.exam, stem_of(e.record.exam), e.record.study_uid) for id, e in self._exams.items()}
-        return [id for id, own in names.items() if name in own]
-
-    def _ids(self, name: str) -> list[str]:
-        """Those of one study: two, if it is of both sides."""
-        if not (ids := self._known_as(name)):
-            self.refresh()
-            ids = self._known_as(name) or self._known_as(self.source.study_of_series(name) or "")
-        if not ids:
-            raise UserError(f"there is no exam called {name}.")
-        if len({self._exams[id].study for id in ids}) > 1:
-            raise UserError(f"{name} could mean {' or '.join(ids)}.")
-        return ids
+        return self.catalogue.ids()
 
     def _id(self, name: str) -> str:
-        ids = self._ids(name)
-        if len({self._exams[id].key for id in ids}) > 1:
-            raise UserError(f"{name} is a study of both sides. Give {' or '.join(ids)}.")
-        return ids[0]
-
-    def _fetched(self, name: str) -> Record:
-        """Only an archived study's images show whether it is of both sides, and so whether it is two exams."""
-        self.source.fetch(self._exams[self._ids(name)[0]], self._memory)
-        if self._memory.has_news:
-            self._exams = self.source.exams(self._memory, anew=False)
-            self._memory.save()
-        return self._exams[self._ids(name)[0]].record
+        return self.catalogue.one(name)
 
     def record(self, name: str) -> Record:
         """The exam, with any patient id or series that its notes, its label or a viewer give."""
-        record, ids = self._fetched(name), self._ids(name)
+        self.catalogue.fetch(name)
+        ids = self.catalogue.study(name)
+        record, notes = self.catalogue.exams[ids[0]].record, {}
         if len(ids) > 1 and record.side:
-            record, notes = replace(record, side=None), {}
+            record = replace(record, side=None)
         else:
             record, notes = (
                 replace(record, exam=ids[0]),
                 self._read(ids[0], _NOTES) | self.get_label_info(ids[0], FINAL),
             )
         patient, series = notes.get("patient_id", record.patient), notes.get("series", record.series)
-        series = series if self._known_as(name) else name
+        series = series if self.catalogue.known_as(name) else name
         return replace(record, patient=patient and str(patient), series=series and str(series))
 
+    def _series_in(self, name: str) -> re.Match | None:
+        return None if name in self.catalogue.exams else _SERIES.fullmatch(name)
+
     def get_image_uri(self, image_id: str) -> str:
-        """A file that a viewer can open: the exam's own, or its chosen series as NIfTI."""
-        record = self.record(image_id)
-        if record.image.name.endswith(_VIEWABLE):
-            return str(record.image)
-        states = [(file, file.stat().st_ctime_ns) for file in record.files or files_in(record.image)]
-        loaders = [model.preprocessing().transforms[0] for model in self.models]
-        folder = platformdirs.user_cache_path("mskmri") / "viewer"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path = (
-            folder
-            / f"{digest(states, record.series, record.side, [m.description.preprocessing for m in self.models])}.nii.gz"
-        )
-        for loader in [] if path.exists() else loaders:
-            with suppress(UserError), replacing(path, durable=False) as scratch:
-                loaded = loader(record.as_item())
-                item = loaded[0] if isinstance(loaded, list) else loaded  # a whole study's first series
-                image = next(value for value in item.values() if hasattr(value, "affine"))
-                nibabel.save(nifti_image(image[0].numpy(), image.affine.numpy()), scratch)
-                break
-        return str(path if path.exists() else record.image)
+        """A file that a viewer can open."""
+        if series := self._series_in(image_id):
+            return str(self.pictures.file(self.record(series[1]), series[2]))
+        return str(chosen_series(self.record(image_id), self.models))
 
     def get_image(self, image_id: str, params: Any = None) -> io.BytesIO:
         return io.BytesIO(Path(self.get_image_uri(image_id)).read_bytes())
 
     def get_image_info(self, image_id: str) -> dict[str, Any]:
+        if series := self._series_in(image_id):
+            record = self.record(series[1])
+            return {"series": self.pictures.describe(record), "ids": self.catalogue.study(series[1])}
         id = self._id(image_id)
-        own = self._exams[id].record.image.name
-        return {"name": own if own.endswith(_VIEWABLE) else f"{Path(id).name}.nii.gz"} | self._read(id, _NOTES)
+        own = self.catalogue.exams[id].record.image.name
+        return {"name": own if own.endswith(VIEWABLE) else f"{Path(id).name}.nii.gz"} | self._read(id, _NOTES)
 
     def update_image_info(self, image_id: str, info: dict[str, Any]) -> None:
         id = self._id(image_id)
@@ -174,7 +142,7 @@ class ExamDatastore(Datastore):
 
     def add_image(self, image_id: str, image_filename: str, image_info: dict[str, Any]) -> str:
         self.refresh()
-        if self._known_as(image_id):
+        if self.catalogue.known_as(image_id):
             raise UserError(f"an exam called {image_id} is already here. Choose another name.")
         self.source.add(image_id, Path(image_filename))
         self.update_image_info(image_id, image_info)
@@ -186,60 +154,35 @@ class ExamDatastore(Datastore):
     # Labels
 
     def _path(self, id: str, name: str) -> Path:
-        return self.folder / "exams" / self._exams[id].key / name
+        return self.folder / "exams" / self.catalogue.exams[id].key / name
 
     def _read(self, id: str, name: str) -> dict[str, Any]:
         return read_json(path) if (path := self._path(id, name)).exists() else {}
 
-    def _class_in(self, content: Any) -> str:
-        """The class that a label names: as {"label": name or number}, as just that value, or as infer's answer."""
-        value, models = content, [model for model in self.models if len(model.findings) == 1]
-        if not models:
-            self._findings_in({"findings": None})
-        if isinstance(content, dict):
-            value = next((content[key] for key in ("label", "class", "predicted") if key in content), None)
-            if value is None and isinstance(scores := content.get("prediction"), list) and scores:
-                value = max(scores, key=lambda row: row.get("score", 1)).get("label")
-        names = {model.classes[n] for model in models if (n := Labels(model.classes).get(value)) is not None}
-        if len(names) != 1:
-            known = " or ".join(dict.fromkeys(name for model in models for name in model.classes))
-            raise UserError(f'a label is a JSON file such as {{"label": "{models[0].classes[-1]}"}}, naming {known}.')
-        return names.pop()
-
-    def _findings_in(self, content: dict[str, Any]) -> dict[str, str | float]:
-        """From {"findings": {name: class}}, where "?" or null is unknown, or from infer's answer."""
-        columns = {str(own.column): own for model in self.models for own in model.label_columns if own.column}
-        given = content["findings"] if isinstance(content["findings"], dict) else {}
-        if not given or given.keys() - columns.keys():
-            known = ", ".join(columns) or "none"
-            raise UserError(f'a label is such as {{"findings": {{"NAME": "CLASS"}}}}. The findings are: {known}.')
-        given = {name: own.get("predicted") if isinstance(own, dict) else own for name, own in given.items()}
-        return {name: columns[name].written(columns[name]("" if own is None else own)) for name, own in given.items()}
-
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
-        self._fetched(image_id)
+        self.catalogue.fetch(image_id)
         id, tag, file = self._id(image_id), _tag(label_tag), Path(label_filename)
         info: dict[str, Any] = label_info | {
             "ts": int(time.time()),
-            "side": self._exams[id].side,
+            "side": self.catalogue.exams[id].side,
             "suffix": "".join(file.suffixes[-2:]) if tag != FINAL else ".json",
         }
-        if tag == FINAL:
-            content = None
-            with suppress(ValueError):
-                content = read_json(file) if file.stat().st_size < _MAX_LABEL_BYTES else None
-            given = self.get_label_info(id, FINAL) | label_info | (content if isinstance(content, dict) else {})
-            info |= {key: given[key] for key in ("patient_id", "series") if key in given}  # a correction keeps them
-            stored = self.get_label_info(id, FINAL)
-            info |= {"class": stored.get("class"), "findings": stored.get("findings", {})}
-            if isinstance(content, dict) and "findings" in content:
-                info["findings"] |= self._findings_in(content)
-            else:
-                info["class"] = self._class_in(content)
-        with replacing(self._path(id, tag + info["suffix"])) as scratch:
-            shutil.copyfile(file, scratch)
-        write_json(self._path(id, f"{tag}.info"), info)
+        with self._labelling:
+            if tag == FINAL:
+                info |= self._final(id, file, label_info)
+            with replacing(self._path(id, tag + info["suffix"])) as scratch:
+                shutil.copyfile(file, scratch)
+            write_json(self._path(id, f"{tag}.info"), info)
         return id
+
+    def _final(self, id: str, file: Path, label_info: dict[str, Any]) -> dict[str, Any]:
+        content, stored = None, self.get_label_info(id, FINAL)
+        with suppress(ValueError):
+            content = read_json(file) if file.stat().st_size < _MAX_LABEL_BYTES else None
+        said = label_info | (content if isinstance(content, dict) else {})
+        kept = {key: value for key, value in (stored | said).items() if key in ("patient_id", "series")}
+        reader, saw_model = str(said.get("reader", "")), bool(said.get("saw_model"))
+        return kept | self.findings.updated(stored, self.findings.given_in(content), reader, saw_model=saw_model)
 
     def get_label_info(self, label_id: str, label_tag: str) -> dict[str, Any]:
         return self._read(self._id(label_id), f"{_tag(label_tag)}.info")
@@ -247,7 +190,7 @@ class ExamDatastore(Datastore):
     def update_label_info(self, label_id: str, label_tag: str, info: dict[str, Any]) -> None:
         if not (stored := self.get_label_info(label_id, label_tag)):
             raise UserError(f"{label_id} has no {_tag(label_tag)} label.")
-        own = {key: stored[key] for key in ("class", "findings", "suffix", "side") if key in stored}
+        own = {key: stored[key] for key in ("class", "findings", "history", "suffix", "side") if key in stored}
         write_json(self._path(self._id(label_id), f"{_tag(label_tag)}.info"), stored | info | own)
 
     def get_label_uri(self, label_id: str, label_tag: str) -> str:
@@ -278,19 +221,21 @@ class ExamDatastore(Datastore):
 
     # The whole
 
+    def labelled(self) -> list[tables.Labelled]:
+        infos = {id: self.get_label_info(id, FINAL) for id in self.get_labeled_images()}
+        return [tables.Labelled(self.record(id), self.findings.stored_in(own), own) for id, own in infos.items()]
+
     def datalist(self) -> list[dict[str, Any]]:
-        """The labelled exams, as a datalist that the bundles train on."""
-        self.refresh()
-        labels = {id: self.get_label_info(id, FINAL) for id in self.get_labeled_images()}
-        return [
-            info.get("findings", {}) | self.record(id).as_row() | {"label": info["class"]}
-            for id, info in labels.items()
-        ]
+        return [own.given | own.record.as_row() | {"label": own.info["class"]} for own in self.labelled()]
 
     def get_dataset_archive(self, limit_cases: int | None) -> str:
-        rows = self.datalist()[:limit_cases]
+        rows, labelled = self.datalist()[:limit_cases], self.labelled()[:limit_cases]
         with tempfile.NamedTemporaryFile(suffix=".zip", delete=False) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr("datalist.json", json.dumps(rows))
+            archive.writestr("history.csv", csv_text(tables.history(labelled)))
+            for number, model in enumerate(self.models):
+                name = "labels.csv" if number == 0 else f"labels-{number + 1}.csv"
+                archive.writestr(name, csv_text(tables.for_training(labelled, model)))
         return file.name
 
     def status(self) -> dict[str, Any]:
@@ -301,6 +246,7 @@ class ExamDatastore(Datastore):
         objects = {
             id: {
                 "image": {"info": self.get_image_info(id)},
+                "findings": self.findings.stored_in(self.get_label_info(id, FINAL)),
                 "labels": {tag: {"info": self.get_label_info(id, tag)} for tag in self.get_labels_by_image_id(id)},
             }
             for id in self.list_images()

@@ -39,6 +39,7 @@ class DicomWebSource:
         self.labels_dir = platformdirs.user_data_path("mskmri") / "labels" / digest(self.name)
         self.downloads = platformdirs.user_cache_path("mskmri") / "dicomweb"
         self._studies: Studies = {}
+        self.table = None
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -131,7 +132,7 @@ class DicomWebSource:
             )
             return next((str(Dataset.from_json(row).StudyInstanceUID) for row in rows), None)
 
-    def fetch(self, exam: Exam, memory: Memory) -> None:
+    def fetch(self, exam: Exam, memory: Memory) -> bool:
         uid, folder = str(exam.record.study_uid), exam.record.image
         if not folder.exists():
             self.downloads.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -146,6 +147,7 @@ class DicomWebSource:
                     study.rename(folder)
             memory.facts.pop(exam.study, None)
         memory.recall(exam.study, lambda: sides_in(exam.record))
+        return memory.has_news
 
     def add(self, id: str, file: Path) -> None:
         raise UserError("send new studies to the DICOMweb server itself.")

@@ -13,7 +13,7 @@ from mskmri.apps.label.datastore import ExamDatastore
 from mskmri.apps.label.dicomweb import DicomWebSource
 from mskmri.apps.label.sources import FolderSource
 from mskmri.apps.label.tasks import Classify, Heatmap, LiveBundle, MostUncertain, RandomExam, Uncertainty
-from mskmri.apps.label.training import Train
+from mskmri.apps.label.training import READING, Train
 from mskmri.config.settings import parsed
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError, install_excepthook
@@ -31,15 +31,26 @@ class ExamLabelApp(MONAILabelApp):
 
     def init_datastore(self) -> ExamDatastore:
         models = [bundle.model for bundle in self.bundles.values()]
-        planes = {model.plane for model in models}
-        plane = planes.pop() if len(planes) == 1 else None
-        columns = parsed("columns", self.conf["overrides"].get("columns"))
-        whole_study = any(model.description.reads_whole_study for model in models)
+        reading = {key: parsed(key, self.conf["overrides"].get(key)) for key in READING}
         is_remote = self.studies.startswith(("http://", "https://"))
-        source = (
-            DicomWebSource(self.studies) if is_remote else FolderSource(Path(self.studies), plane, columns, whole_study)
-        )
-        return ExamDatastore(source, Path(self.conf["labels_dir"] or source.labels_dir), models)
+        source = DicomWebSource(self.studies) if is_remote else FolderSource(Path(self.studies), models, **reading)
+        return ExamDatastore(source, Path(self.conf["labels_dir"] or source.labels_dir), models, **reading)
+
+    def info(self) -> dict[str, Any]:
+        """3D Slicer follows the first of the training stats, so a run that is under way comes first."""
+        info = super().info()
+        info["train_stats"] = dict(sorted(info["train_stats"].items(), key=lambda item: "epoch" not in item[1]))
+        info["bundles"] = {
+            name: {"can_score": own.can_score, "findings": {f.name: f.classes for f in own.model.findings}}
+            for name, own in self.bundles.items()
+        }
+        return info
+
+    def next_sample(self, request: dict[str, Any]) -> dict[str, Any]:
+        """With "path": false, no file is made of the exam for a viewer."""
+        if request.get("path") is False and (strategy := self._strategies.get(request["strategy"])):
+            return strategy(request, self.datastore()) or {}
+        return super().next_sample(request)
 
     def init_infers(self) -> dict[str, Any]:
         tasks = {name: Classify(bundle) for name, bundle in self.bundles.items()}

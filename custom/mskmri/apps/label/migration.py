@@ -1,4 +1,4 @@
-"""Moving labels of format 1, which went by an exam's id, to that exam's key."""
+"""Moving labels to their exam's key: from format 1, which went by ids, and when a study gains its second side."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from mskmri.apps.label.sources import Exam, stem_of
+from mskmri.apps.label.sources import Exam
 from mskmri.console import log, some
 from mskmri.errors import UserError
 from mskmri.files import read_json
+from mskmri.io.exam import read_exam
+from mskmri.io.formats import stem_of
 from mskmri.io.walk import files_in
 
 
@@ -38,9 +40,26 @@ def _owner(id: str, written: float, exams: Mapping[str, Exam]) -> Exam | None:
     return there[0] if len(there) == 1 else None
 
 
-def migrate(folder: Path, target: Path, exams: Mapping[str, Exam]) -> None:
-    """From `folder`/TAG/ID to `target`/KEY/TAG. A label whose exam is not certain stays where it is."""
-    orphans = []
+def follow_sides(folder: Path, exams: Mapping[str, Exam]) -> None:
+    """What was stored for a study goes to the side that it was stored for."""
+    for exam in exams.values():
+        before, after = folder / exam.study, folder / exam.key
+        if not after.exists() and (before / "final.info").exists():
+            label = read_json(before / "final.info")
+            with suppress(UserError, OSError):
+                side = label.get("side")
+                if not side and label.get("series"):
+                    image = read_exam(exam.record.image, series=label["series"], files=exam.record.files)
+                    side = image.meta["exam"].identity.side
+                if side == exam.side:
+                    before.rename(after)
+
+
+def migrate(folder: Path, ours: Path, exams: Mapping[str, Exam]) -> None:
+    """From `folder`/TAG/ID to `ours`/exams/KEY/TAG. A label whose exam is not certain stays where it is."""
+    orphans, target = [], ours / "exams"
+    if (folder / ".about.json").exists():
+        (folder / ".about.json").replace(ours / "about.json")
     for info in sorted([*folder.glob("*.info/*.json"), *folder.glob("info/*.json")]):
         with suppress(OSError, ValueError, KeyError, AttributeError):  # not ours, or a job has just moved it
             content, tag = read_json(info), info.parent.stem

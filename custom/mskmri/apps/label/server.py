@@ -70,6 +70,8 @@ def serve(
         json.JSONDecodeError, lambda _, error: JSONResponse({"detail": f"Bad JSON: {error}"}, 400)
     )
 
+    _add_pages(app, app_instance())
+
     @app.middleware("http")
     async def guard(request: Any, answer: Callable) -> Any:
         if is_foreign(request.headers.get("host", ""), request.headers.get("origin"), loopback=_is_loopback(host)):
@@ -91,10 +93,32 @@ def serve(
             return JSONResponse({"detail": str(cause)}, 400)
 
     logging.getLogger("timeloop").addFilter(lambda _: False)
-    print(f"MONAI Label is at http://{host}:{port}. Ctrl-C stops it.", flush=True)
+    print(f"MONAI Label and its review page are at http://{host}:{port}. Ctrl-C stops it.", flush=True)
     config = uvicorn.Config(_Tidy(app, Path(uploads)), host=host, port=port, log_level="warning")
     with private:
         uvicorn.Server(config).run([listener])
+
+
+def _add_pages(app: Any, instance: Any) -> None:
+    """The review page takes the place of MONAI Label's front page, which loads from the internet."""
+    from fastapi.responses import HTMLResponse, Response
+
+    from mskmri.apps.label.tables import for_training
+    from mskmri.files import csv_text
+    from mskmri.reports.pages import render
+
+    def review() -> Any:
+        return HTMLResponse(render("review.html"), headers={"X-Frame-Options": "DENY"})
+
+    def table(model: str = "") -> Any:
+        if (bundle := instance.bundles.get(model or next(iter(instance.bundles)))) is None:
+            raise UserError(f"there is no model called {model}. The models are {', '.join(instance.bundles)}.")
+        text = csv_text(for_training(instance.datastore().labelled(), bundle.model))
+        return Response(text, media_type="text/csv", headers={"Content-Disposition": "attachment; filename=labels.csv"})
+
+    app.router.routes[:] = [route for route in app.router.routes if getattr(route, "path", None) not in ("/", "/docs")]
+    app.add_api_route("/", review)
+    app.add_api_route("/labels.csv", table)
 
 
 class _Tidy:

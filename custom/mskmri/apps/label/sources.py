@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import shutil
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
+from typing import Any
 
-from mskmri.datasets.layouts import find_table, list_unlabelled
+from mskmri.datasets.layouts import find_table, holds_labels, list_dataset, list_unlabelled
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError
 from mskmri.files import digest, file_sha256, read_json, write_json
+from mskmri.io.dicom.index import open_index
 from mskmri.io.discovery import Found, find_exams
 from mskmri.io.exam import sides_of_exam
-from mskmri.io.formats import READERS
+from mskmri.io.formats import SUFFIXES, stem_of, suffix_of
 from mskmri.io.walk import files_in
-
-SUFFIXES = (*READERS, ".zip", ".dcm")
-
-
-def suffix_of(name: str) -> str:
-    return next((suffix for suffix in SUFFIXES if name.lower().endswith(suffix)), "")
-
-
-def stem_of(name: str) -> str:
-    return name[: len(name) - len(suffix_of(name))]
+from mskmri.model.trained import Model
+from mskmri.outputs import cache_folder
 
 
 @dataclass
@@ -36,11 +31,13 @@ class Exam:
     Attributes:
         study: a hash of its study's UID and patient or, without DICOM headers, of its content.
         side: as its headers show it, if they do.
+        row: what the folder's table says of it.
     """
 
     record: Record
     study: str
     side: str = ""
+    row: Record | None = None
 
     @property
     def key(self) -> str:
@@ -80,33 +77,51 @@ def sides_in(record: Record) -> list[str]:
 
 
 class FolderSource:
-    """An exam's id is its path less the suffix. A `labels.csv` in the folder supplies patient ids and series."""
+    """An exam's id is its path less the suffix. The folder's table supplies patient ids, series, labels and splits.
 
-    def __init__(
-        self, folder: Path, plane: str | None, columns: dict[str, str] | None = None, whole_study: bool = False
-    ) -> None:
+    Args:
+        reading: `labels`, `columns` and `label_map`, as for training.
+    """
+
+    def __init__(self, folder: Path, models: Sequence[Model], **reading: Any) -> None:
         self.folder, self.name, self.labels_dir = folder, folder.name, folder / "labels"
-        self.plane, self.columns, self.whole_study = plane, columns, whole_study
+        planes = {model.plane for model in models}
+        self.plane = planes.pop() if len(planes) == 1 else None
+        self.whole_study = any(model.description.reads_whole_study for model in models)
+        self.models, self.reading, self.table = models, reading, folder
 
     def exams(self, memory: Memory, anew: bool = True) -> dict[str, Exam]:
+        """Headers are read only from files that are new or have changed."""
         found: list[Found] = []
-        with suppress(UserError):  # an empty folder, to which exams will be uploaded
-            found = find_exams(self.folder, self.plane, whole_study=self.whole_study)
-        found = [exam for exam in found if exam.path != self.labels_dir]
-        table = find_table(self.folder, None)
-        rows = list_unlabelled(table, (), columns=self.columns).records if table else []
-        by_place = {(row.image.resolve(), row.study_uid if row.files else None): row for row in rows}
+        with open_index(cache_folder(None)) as index, suppress(UserError):  # it may be empty, awaiting uploads
+            found = find_exams(self.folder, self.plane, whole_study=self.whole_study, sort_out=index.sort_out)
+        found, rows = [exam for exam in found if exam.path != self.labels_dir], defaultdict(list)
+        for row in self._rows():
+            rows[row.image.resolve(), row.study_uid if row.files else None].append(row)
         stems = Counter(stem_of(exam.name) for exam in found)
         exams: dict[str, Exam] = {}
         for exam in found:
-            record = Record.of(exam)
-            if row := by_place.get((record.image.resolve(), record.study_uid if record.files else None)):
-                record.patient, record.series = row.patient, row.series
+            record, id = Record.of(exam), stem_of(exam.name) if stems[stem_of(exam.name)] == 1 else exam.name
             study, *sides = self._facts(exam, record, memory)
-            exams |= each_side(
-                stem_of(exam.name) if stems[stem_of(exam.name)] == 1 else exam.name, record, study, sides
-            )
+            exams |= (each := each_side(id, record, study, sides))
+            for own, row in product(
+                each.values(), rows[record.image.resolve(), record.study_uid if record.files else None]
+            ):
+                own.record.patient = row.patient
+                if own.record.side in (None, row.side):
+                    own.record.series, own.record.split, own.row = row.series, row.split, row
         return exams
+
+    def _rows(self) -> list[Record]:
+        """Of its table or, if it has none, of a public dataset's layout or a folder for each class."""
+        reading, first = dict(self.reading), self.models[0]
+        if table := find_table(self.folder, reading.pop("labels", None)):
+            self.table = table
+            return list_unlabelled(self.folder, (), labels=table.absolute(), columns=reading.get("columns")).records
+        with suppress(UserError):
+            if len(self.models) == 1 and holds_labels(self.folder, first.classes):
+                return list_dataset(self.folder, first.label_columns, plane=first.plane, **reading).records
+        return []
 
     @staticmethod
     def _facts(exam: Found, record: Record, memory: Memory) -> list[str]:
@@ -127,8 +142,9 @@ class FolderSource:
         except (OSError, UserError):  # it cannot be read, so it has no content to go by
             return [digest(exam.study if record.study_uid else exam.name)]
 
-    def fetch(self, exam: Exam, memory: Memory) -> None:
-        """It is here already."""
+    def fetch(self, exam: Exam, memory: Memory) -> bool:
+        """Whether it had to be fetched."""
+        return False
 
     def study_of_series(self, name: str) -> str | None:
         return None

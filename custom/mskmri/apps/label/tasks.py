@@ -10,12 +10,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import nibabel
+import nrrd
+import numpy as np
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 from monailabel.interfaces.tasks.scoring import ScoringMethod
 from monailabel.interfaces.tasks.strategy import Strategy
 from scipy.stats import entropy
 
 from mskmri.apps.label.datastore import ExamDatastore
+from mskmri.apps.label.pictures import as_displayed, write_plain
 from mskmri.datasets.findings import output_names
 from mskmri.datasets.records import Record
 from mskmri.errors import Cause, UserError
@@ -23,9 +27,11 @@ from mskmri.inference.explain.explainer import Explanation
 from mskmri.inference.predict import Prediction
 from mskmri.inference.runtime import bundle_and_file, open_model
 from mskmri.interface import LoadedModel, load
+from mskmri.io.dicom.headers import LPS_TO_RAS
 from mskmri.io.geometry import SIDES
+from mskmri.io.volume_files import nifti_image
 from mskmri.model.trained import Model
-from mskmri.reports.grid import write_nifti
+from mskmri.reports.grid import on_own_grid
 
 _SCORING_SECONDS = 10  # that a request for the next exam may spend on exams with no score yet
 _RESERVED_SECONDS = 600  # for which an exam that was handed out goes to the back of the queue
@@ -108,10 +114,25 @@ class Classify(InferTask):
         if not self.explains:
             return None, answer
         explanation = _shown(prediction, request.get("finding"), request.get("heatmap_series"))
-        with tempfile.NamedTemporaryFile(suffix=".nii.gz", delete=False) as file:  # the server deletes it when sent
-            write_nifti(Path(file.name), explanation, levels=len(self.labels) + 1)
+        suffix = request["result_extension"] if request.get("result_extension") in (".nii", ".nrrd") else ".nii.gz"
+        with tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as file:  # the server deletes it when sent
+            self._write(Path(file.name), explanation, request)
         answer |= {"label_names": self.labels, "relevance": explanation.relevance.tolist()}
         return file.name, answer | {"heatmap_series": explanation.exam.facts.series}
+
+    def _write(self, path: Path, explanation: Explanation, request: Mapping[str, Any]) -> None:
+        """In bands or, for our page, as the series is displayed."""
+        heat, info = on_own_grid(explanation), explanation.exam.info
+        assert info.grid is not None
+        bands = (heat * (len(self.labels) + 1)).clip(max=len(self.labels)).astype(np.uint8)
+        if request.get("as_displayed"):
+            write_plain(path, *as_displayed(heat, info.grid.affine if info.has_geometry else None))
+        elif path.suffix == ".nrrd":
+            lps, encoding = LPS_TO_RAS @ info.grid.affine, "gzip" if request.get("result_compress") else "raw"
+            space = {"space": "left-posterior-superior", "space directions": lps[:3, :3].T, "space origin": lps[:3, 3]}
+            nrrd.write(str(path), bands, space | {"encoding": encoding, "kinds": ["domain"] * 3})
+        else:
+            nibabel.save(nifti_image(bands, info.grid.affine), path)
 
 
 def _shown(prediction: Prediction, finding: str | None, series: object) -> Explanation:
@@ -174,9 +195,10 @@ class Uncertainty(ScoringMethod):
         return scores
 
 
-def _is_reserved(datastore: ExamDatastore, id: str) -> bool:
+def _reserved(datastore: ExamDatastore, id: str) -> float:
+    """For how many seconds more."""
     handed_out = datastore.get_image_info(id).get("strategy", {}).values()
-    return any(time.time() - entry.get("ts", 0) < _RESERVED_SECONDS for entry in handed_out)
+    return max([0, *(entry.get("ts", 0) + _RESERVED_SECONDS - time.time() for entry in handed_out)])
 
 
 class RandomExam(Strategy):
@@ -185,7 +207,7 @@ class RandomExam(Strategy):
 
     def __call__(self, request: dict[str, Any], datastore: ExamDatastore) -> dict[str, Any] | None:
         ids = datastore.get_unlabeled_images()
-        return {"id": min(ids, key=lambda id: (_is_reserved(datastore, id), random.random()))} if ids else None
+        return {"id": min(ids, key=lambda id: (_reserved(datastore, id), random.random()))} if ids else None
 
 
 class MostUncertain(Strategy):
@@ -194,6 +216,7 @@ class MostUncertain(Strategy):
         self.uncertainty = uncertainty
 
     def __call__(self, request: dict[str, Any], datastore: ExamDatastore) -> dict[str, Any] | None:
-        if not (scores := self.uncertainty.scores(datastore, _SCORING_SECONDS)):
+        if not (scores := self.uncertainty.scores(datastore, float(request.get("seconds", _SCORING_SECONDS)))):
             return RandomExam()(request, datastore)
-        return {"id": min(scores, key=lambda id: (_is_reserved(datastore, id), -scores[id]))}
+        ids = datastore.get_unlabeled_images()  # those with no score yet, and those that are refused, come last
+        return {"id": min(ids, key=lambda id: (_reserved(datastore, id), -scores.get(id, -1)))}

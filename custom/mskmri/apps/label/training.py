@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import tempfile
@@ -10,14 +11,17 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import psutil
+from ignite.engine import Events
 from monailabel.interfaces.tasks.train import TrainTask
 
 from mskmri.apps.label.datastore import ExamDatastore
 from mskmri.apps.label.succession import judge
+from mskmri.apps.label.tables import for_training
 from mskmri.apps.label.tasks import LiveBundle
 from mskmri.config.settings import parsed, recipe_of
 from mskmri.config.values import anything
-from mskmri.config.workflows import run_workflow
+from mskmri.config.workflows import open_workflow
 from mskmri.datasets.findings import output_names
 from mskmri.errors import UserError
 from mskmri.files import read_json, write_json
@@ -26,7 +30,8 @@ from mskmri.model import store
 from mskmri.model.saving import promote
 from mskmri.model.trained import Model
 
-_OUTCOME = "runs/label.json"  # of the last run
+READING = ("labels", "columns", "label_map")  # settings for the folder's table, not for the one that is written here
+_OUTCOME = "runs/label.json"  # of the last run, or the progress of this one
 
 
 # A request's names for settings. Its values reach a MONAI config, where a string can be code, so each is parsed first.
@@ -57,33 +62,50 @@ class Train(TrainTask):
         }
 
     def stats(self) -> dict[str, Any]:
-        if not (model := self.bundle.model).is_trained:
-            return {}
-        outcome = read_json(path) if (path := self.bundle.folder / _OUTCOME).exists() else {}
-        return {
-            "best_metric": mean(finding.validation.auc for finding in model.findings),
-            "version": model.version,
-            "exams": model.description.training.exams,
-            "proven": model.is_proven,
-            **outcome,
-        }
+        """While a run is under way, these have its `epoch` and `total_epochs`."""
+        stats = read_json(path) if (path := self.bundle.folder / _OUTCOME).exists() else {}
+        if "process" in stats and not psutil.pid_exists(stats.pop("process")):  # it was killed
+            stats = {}
+        if (model := self.bundle.model).is_trained:
+            stats |= {
+                "best_metric": mean(finding.validation.auc for finding in model.findings),
+                "version": model.version,
+            }
+            stats |= {"exams": model.description.training.exams, "proven": model.is_proven}
+        return stats
+
+    def _progress(self, epochs_done: float, total: int) -> None:
+        progress = {"epoch": round(epochs_done, 2), "total_epochs": total, "process": os.getpid()}
+        write_json(self.bundle.folder / _OUTCOME, progress, private=True)
+
+    def _train(self, recipe: Path, settings: Mapping[str, Any]) -> None:
+        workflow = open_workflow(self.bundle.folder, "train", [recipe], **settings)
+        try:
+            self._progress(0, workflow.parser.get_parsed_content("epochs"))
+            trainer = workflow.parser.get_parsed_content("train::trainer")
+            state = trainer.state
+            trainer.add_event_handler(
+                Events.ITERATION_COMPLETED,
+                lambda: self._progress(state.iteration / state.epoch_length, state.max_epochs),
+            )
+            workflow.run()
+            workflow.finalize()
+        finally:
+            (self.bundle.folder / _OUTCOME).unlink()
 
     def __call__(self, request: dict[str, Any], datastore: ExamDatastore) -> dict[str, Any]:
         model, settings = self.bundle.model, {**self.overrides, **_requested(request)}
         share = anything(request.get("val_split", settings.pop("val_split", 0.2)))
         if not isinstance(share, float) or not 0 < share < 1:
             raise UserError(f"val_split is the share of exams for validation, between 0 and 1, not {share}.")
-        settings.pop("columns", None)  # of the folder's table, not of the one that is written here
+        settings = {key: value for key, value in settings.items() if key not in READING}
         settings["split_shares"] = {"train": 1 - share, "val": share, "test": 0}
         can_continue = model.is_trained and not model.description.training.members
         if can_continue and parsed("pretrained", request.get("pretrained", True)) is True:
             settings["start_from"] = self.bundle.folder
-        if len(model.findings) == 1:
-            rows = [row | {"label": row.get(model.finding.name) or row["label"]} for row in datastore.datalist()]
-            rows = [row | {model.finding.name: row["label"]} for row in rows if row["label"] in model.classes]
-        else:
-            rows = [dict.fromkeys(own.name for own in model.findings) | row for row in datastore.datalist()]
-            rows = [row for row in rows if any(row[own.name] for own in model.findings)]
+        labelled = datastore.labelled()
+        tested = {own.record.group for own in labelled if own.record.split == "test"}
+        rows = for_training([own for own in labelled if own.record.group not in tested], model)
         if not rows:
             raise UserError(f"no exam is labelled {' or '.join(output_names(model.label_columns))} yet.")
         write_json(table := datastore.folder / f"{self.bundle.name}.json", rows)
@@ -93,7 +115,7 @@ class Train(TrainTask):
         settings |= {"findings": named} if named else {"classes": tuple(model.classes)}
         with tempfile.TemporaryDirectory() as scratch:
             write_json(recipe := Path(scratch, "recipe.json"), recipe_of(model.description.recipe))
-            run_workflow(self.bundle.folder, "train", [recipe], **settings)
+            self._train(recipe, settings)
         self._succeed(candidate, table)
         return self.stats()
 

@@ -40,10 +40,19 @@ def _tagged_parts(frame: Frame) -> set[str]:
 
 
 def other_part(stack: Stack, study: Sequence[Stack], wanted: str) -> str | None:
-    """The body part that the headers name, if on balance they speak against `wanted`.
+    """The body part that the headers name, if on balance they speak against `wanted`."""
+    votes = _votes(stack, study)
+    support = sum(weight for parts, weight in votes if parts == {wanted})
+    against = [(weight, min(parts)) for parts, weight in votes if parts and wanted not in parts]
+    return max(against)[1] if against and sum(weight for weight, _ in against) >= support else None
 
-    A description weighs twice a tag, because the tag is often left as the last protocol had it.
-    """
+
+def names_part(stack: Stack, study: Sequence[Stack], wanted: str) -> bool:
+    return any(wanted in parts for parts, _ in _votes(stack, study)) and not other_part(stack, study, wanted)
+
+
+def _votes(stack: Stack, study: Sequence[Stack]) -> list[tuple[set[str], float]]:
+    """A description weighs twice a tag, because the tag is often left as the last protocol had it."""
     described, tagged = _parts_in(_series_text(stack)), _tagged_parts(stack.first)
     votes = [(described, 2.0), (tagged, 1.0)]
     if not described & tagged:
@@ -51,9 +60,7 @@ def other_part(stack: Stack, study: Sequence[Stack], wanted: str) -> str | None:
         others = [_parts_in(_series_text(other)) or _tagged_parts(other.first) for other in study if other is not stack]
         dissent = Counter(frozenset(parts) for parts in others if parts and parts != tagged)
         votes += [(set(parts), min(1.2, 0.6 * count)) for parts, count in dissent.items()]
-    support = sum(weight for parts, weight in votes if parts == {wanted})
-    against = [(weight, min(parts)) for parts, weight in votes if parts and wanted not in parts]
-    return max(against)[1] if against and sum(weight for weight, _ in against) >= support else None
+    return votes
 
 
 def _sides_in(text: str) -> set[str]:
@@ -67,12 +74,23 @@ def _only(sides: set[str]) -> str | None:
     return next(iter(sides)) if len(sides) == 1 else None
 
 
+def _series_sides(stack: Stack) -> set[str]:
+    tags = [stack.first.text(key).upper() for key in _SIDE_TAGS]
+    sides = {_LATERALITY[tag] for tag in tags if tag in _LATERALITY} | _sides_in(stack.description)
+    return sides or _sides_in(stack.first.text("ProtocolName"))
+
+
+def _study_sides(stack: Stack) -> set[str]:
+    return {side for key in (*_STUDY_TEXTS, "BodyPartExamined") for side in _sides_in(stack.first.text(key))}
+
+
+def sides_named(stack: Stack) -> set[str]:
+    return _series_sides(stack) | _study_sides(stack)
+
+
 def own_side(stack: Stack) -> str | None:
     """By the series' own tag and description. If they disagree, its position decides."""
-    frame = stack.first
-    tags = [frame.text(key).upper() for key in _SIDE_TAGS]
-    sides = {_LATERALITY[tag] for tag in tags if tag in _LATERALITY} | _sides_in(stack.description)
-    sides = sides or _sides_in(frame.text("ProtocolName"))
+    sides = _series_sides(stack)
     return geometry.side_from_position(stack.affine, stack.shape) if len(sides) > 1 else _only(sides)
 
 
@@ -98,7 +116,7 @@ def sides_of(study: Sequence[Stack]) -> dict[Stack, str]:
 def stated_side(study: Sequence[Stack]) -> str | None:
     """Of a study of one joint. None if its series and its own description disagree."""
     sides = {side for stack in study if (side := own_side(stack))}
-    described = {side for key in (*_STUDY_TEXTS, "BodyPartExamined") for side in _sides_in(study[0].first.text(key))}
+    described = _study_sides(study[0])
     is_tagged = any(stack.first.text(*_SIDE_TAGS).upper() in _LATERALITY for stack in study)
     return _only(sides if is_tagged or len(described) > 1 else sides | described)
 

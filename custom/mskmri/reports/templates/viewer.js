@@ -35,6 +35,7 @@ class Viewer {
     this.stage.addEventListener("pointermove", (event) => this.drag(event));
     this.stage.addEventListener("contextmenu", (event) => event.preventDefault());
     this.stage.addEventListener("dblclick", () => this.reset());
+    this.reset();
   }
 
   show(stack) {

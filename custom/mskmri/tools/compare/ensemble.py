@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import mean
 
 import numpy as np
 import torch
@@ -58,6 +59,7 @@ def save_ensemble(target: Path, folders: Sequence[Path], outcomes: Sequence[Outc
         training=Training(
             exams={"train": [count for own in outcomes for count in np.bincount(own.labels).tolist()]},
             patients={"train": len({row["patient_id"] or row["exam"] for row in rows if row["split"] == "train"})},
+            unfamiliarity=mean(member.description.training.unfamiliarity or 0 for member in members),
             members=len(members),
             identities=identities,
         ),

@@ -1,0 +1,39 @@
+"""The labels as tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mskmri.apps.label.labels import UNSURE, Given
+from mskmri.datasets.records import Record
+from mskmri.model.trained import Model
+
+
+class Labelled(NamedTuple):
+    record: Record
+    given: Given
+    info: dict[str, Any]  # as stored
+
+
+def for_training(labelled: Sequence[Labelled], model: Model) -> list[dict[str, Any]]:
+    """The exams with a class for any of the model's findings. A test exam of the imported table stays one."""
+    rows, names = [], [finding.name for finding in model.findings]
+    columns = names if len(names) > 1 else ["label"]
+    for record, given, info in labelled:
+        labels = [given.get(name, UNSURE) for name in names]
+        if any(label != UNSURE for label in labels):
+            latest = {
+                entry["finding"]: entry for entry in info.get("history", []) if entry["finding"] in names
+            }.values()
+            row = record.as_row() | {"patient_id": record.patient or "?"} | dict(zip(columns, labels, strict=True))
+            row["reader"] = ", ".join(dict.fromkeys(entry["reader"] for entry in latest))
+            row["labelled_at"] = max((entry["time"] for entry in latest), default="")
+            rows.append(row | ({"split": "test"} if record.split == "test" else {}))
+    return rows
+
+
+def history(labelled: Sequence[Labelled]) -> list[dict[str, Any]]:
+    """Every label that was ever given, also those that were corrected."""
+    entries = ((record, entry) for record, _, info in labelled for entry in info.get("history", []))
+    return [{"exam": record.exam} | entry | {"label": entry["label"] or "unsure"} for record, entry in entries]

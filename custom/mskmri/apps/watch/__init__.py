@@ -1,0 +1,1 @@
+"""`mskmri watch`: scoring the studies that reach an Orthanc server, unattended."""

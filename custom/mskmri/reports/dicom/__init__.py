@@ -1,0 +1,1 @@
+"""A prediction as DICOM objects in its own study."""
