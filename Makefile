@@ -20,6 +20,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 
 bench: .venv/ready
+	$(BIN)/python -m pip install --quiet --no-deps openvino  # its dependencies are NumPy and its telemetry
 	$(BIN)/python -m benchmarks.speed
 
 bench-gpu: .venv/ready

@@ -18,14 +18,15 @@ from mskmri.files import write_csv
 from mskmri.io.dicom.writer import write_series
 from mskmri.io.geometry import DISPLAY
 
-MANY = 100
+MANY = 40
 LONGEST = {"knee": 61, "shoulder": 16}
 # The seconds between having imported MONAI and being ready for the first exam, less reading the weights.
 START_UP = """
 import monai.bundle, sys, time, torch
 began = time.perf_counter()
-workflow = monai.bundle.create_workflow(config_file=sys.argv[1] + "/configs/inference.json", workflow_type="infer")
-workflow.evaluator
+file = sys.argv[1] + "/configs/inference.json"
+workflow = monai.bundle.create_workflow(config_file=file, workflow_type="infer", accept="all")
+workflow.parser.get_parsed_content("predictor")
 ready = time.perf_counter()
 torch.load(sys.argv[1] + "/models/model.pt")
 print(f"{2 * ready - began - time.perf_counter():.2f}")
@@ -51,6 +52,7 @@ def label_request(bundle, folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [sys.executable, "-m", "mskmri", "label", bundle, "--studies", folder / "served", "--port", str(port)]
+    words += ["--accept", "all"]
     (folder / "served").mkdir()
     (folder / "served/study").symlink_to(folder / "study")
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
@@ -70,23 +72,31 @@ def measure(joint, folder):
         row(f"{joint}: {name}", f"{result[0]:.1f}", f"{result[1]:.2f}")
 
     options = {"dataset_dir": folder / "data", "classes": "a,b", "cache_dir": folder / "cache"}
+    scoring = {"output_dir": out, "accept": "all"}
     show(
         f"one epoch, 4 exams of {LONGEST[joint]} slices",
         workflow(BUNDLES[joint], "train", output_dir=bundle, epochs=1, **options),
     )
     show(
         "evaluation with its report, 2 such exams",
-        workflow(bundle, "evaluate", dataset_dir=folder / "data", output_dir=out),
+        workflow(bundle, "evaluate", dataset_dir=folder / "data", **scoring),
     )
-    show("inference, 1 DICOM exam", workflow(bundle, "inference", dataset_dir=folder / "study", output_dir=out))
-    show("inference, 1 NIfTI exam", workflow(bundle, "inference", dataset_dir=folder / "exam.nii.gz", output_dir=out))
+    show("inference, 1 DICOM exam", workflow(bundle, "inference", dataset_dir=folder / "study", **scoring))
+    show("inference, 1 NIfTI exam", workflow(bundle, "inference", dataset_dir=folder / "exam.nii.gz", **scoring))
     show(
         f"inference, {MANY} exams, half of each",
-        workflow(bundle, "inference", labels=folder / "many.csv", output_dir=out),
+        workflow(bundle, "inference", labels=folder / "many.csv", **scoring),
+    )
+    show(
+        "the same DICOM exam, with heatmaps",
+        workflow(bundle, "inference", dataset_dir=folder / "study", explain="true", **scoring),
     )
     show("export", command("-m", "mskmri", "export", bundle))
     if importlib.util.find_spec("holoscan"):
-        show("Deploy, 1 study", command("-m", "mskmri", "deploy", "-m", bundle, "-i", folder / "study", "-o", out))
+        show(
+            "Deploy, 1 study",
+            command("-m", "mskmri", "deploy", "-m", bundle, "-i", folder / "study", "-o", out, "--accept", "all"),
+        )
     if importlib.util.find_spec("monailabel"):
         row(f"{joint}: Label, 1 request", f"{label_request(bundle, folder):.1f}", "")
     own = subprocess.check_output([sys.executable, "-W", "ignore", "-c", START_UP, bundle], text=True)

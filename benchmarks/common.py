@@ -12,6 +12,8 @@ from PIL import Image
 from scipy.ndimage import zoom
 
 from mskmri.files import shipped, write_csv
+from mskmri.io.dicom.writer import write_series
+from mskmri.io.geometry import DISPLAY
 
 BUNDLES = {"knee": shipped("bundles") / "knee_acl_tslice", "shoulder": shipped("bundles") / "shoulder_rct_pavit"}
 SHAPES = {"knee": (30, 256, 256), "shoulder": (16, 512, 512)}  # as the papers' datasets store an exam
@@ -44,6 +46,23 @@ def write_png_exams(folder, shape, splits):
             Image.fromarray(image).save(folder / f"{i:04d}/{number:02d}.png", compress_level=1)
         rows.append({"image": f"{i:04d}", "label": i % 2, "split": split})
     write_csv(folder / "labels.csv", list(rows[0]), rows)
+    return folder
+
+
+def write_study(folder, shape, seed, series=5, **tags):
+    """A right knee's DICOM study, whose first series is the one that the knee bundle reads."""
+    names = ["sagittal PD FS", "coronal PD FS", "axial T2 FS", "sagittal T1", "coronal T1"][:series]
+    tags = {
+        "StudyInstanceUID": f"2.25.{seed + 1}",
+        "PatientID": f"p{seed}",
+        "BodyPartExamined": "KNEE",
+        "Laterality": "R",
+    } | tags
+    for number, name in enumerate(names, 1):
+        affine = np.eye(4)
+        affine[:3, :3] = DISPLAY[name.split()[0]][::-1].T * [150 / shape[2], 150 / shape[1], 3.5]
+        voxels = texture(shape, 10 * seed + number).T.astype(np.uint16)
+        write_series(folder / str(number), voxels, affine, SeriesNumber=number, SeriesDescription=name, **tags)
     return folder
 
 

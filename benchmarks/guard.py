@@ -16,7 +16,7 @@ from mskmri.config.workflows import run_workflow
 from mskmri.datasets.phantoms import MAIN_PLANE, write_phantoms
 from mskmri.files import read_csv, shipped, write_csv
 
-RECIPES = {"knee": ([], {"epochs": 5, "image_size": 128, "learning_rate": 3e-5}), "recommended": (["recommended"], {})}
+RECIPES = {"knee": ([], {"epochs": 5, "image_size": 128}), "recommended": (["recommended"], {})}
 SITE = "HT"
 SEED = 8  # of the foreign exams and the 60; the limits were chosen with 7
 

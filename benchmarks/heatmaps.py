@@ -1,6 +1,6 @@
 """How often a heatmap's peak lies in the lesion or within 8 pixels of it on that slice, for correctly found positives.
 
-Usage: python -m benchmarks.heatmaps BUNDLE DATA [BUNDLE DATA ...], where DATA is phantoms or brain-slabs.
+Usage: python -m benchmarks.heatmaps BUNDLE DATA [BUNDLE DATA ...], where DATA is phantoms or brain-halves.
 """
 
 import sys
@@ -20,6 +20,7 @@ from mskmri.model.trained import Model
 from mskmri.reports.grid import on_own_grid
 
 PIXELS = 8
+COLUMNS = ("Found positives", "Heatmap", "Centre guess", "Randomised weights", "Median peak, with and without a lesion")
 
 
 def mask_of(record, data):
@@ -44,20 +45,31 @@ def randomised(model):
     return network
 
 
+def measure(bundle, data):
+    model, hits, peaks = Model.in_bundle(bundle), [], ([], [])
+    loaded, control = mskmri.load(bundle, accept="all"), Explainer(model, randomised(model))
+    for record in list_for_evaluation(model, data).records:
+        (result,) = loaded.score(record, explain=True)
+        ((name, answer),) = result.details.answers.items()
+        peaks[record.label == 0].append(answer.explanations[0].peak)
+        if record.label and answer.predicted == record.label:
+            mask, axis = mask_of(record, data)
+            maps = answer.explanations[0], control(result.exam, [name])[1][name][0]
+            own, random = (np.unravel_index(on_own_grid(heat).argmax(), mask.shape) for heat in maps)
+            hits.append([is_hit(mask, axis, place) for place in (own, np.array(mask.shape) // 2, random)])
+    shares = dict(zip(("heatmap", "centre", "random"), np.mean(hits, axis=0), strict=True))
+    return shares | {"found": len(hits), "peaks": list(map(np.median, peaks))}
+
+
+def cells(measured):
+    shares = (f"{measured[key]:.0%}" for key in ("heatmap", "centre", "random"))
+    return measured["found"], *shares, "{:.2f}, {:.2f}".format(*measured["peaks"])
+
+
 def main():
-    header("Model", "Found positives", "Heatmap", "Centre guess", "Randomised weights")
+    header("Model", *COLUMNS)
     for bundle, data in zip(map(Path, sys.argv[1::2]), map(Path, sys.argv[2::2]), strict=True):
-        model, hits = Model.in_bundle(bundle), []
-        loaded, control = mskmri.load(bundle, accept="all"), Explainer(model, randomised(model))
-        for record in filter(lambda record: record.label, list_for_evaluation(model, data).records):
-            (result,) = loaded.score(record, explain=True)
-            (answer,) = result.details.answers.values()
-            if answer.predicted == record.label:
-                mask, axis = mask_of(record, data)
-                maps = answer.explanations[0], control(result.exam, [record.label])[1][0][0]
-                own, random = (np.unravel_index(on_own_grid(heat).argmax(), mask.shape) for heat in maps)
-                hits.append([is_hit(mask, axis, place) for place in (own, np.array(mask.shape) // 2, random)])
-        row(f"{bundle.name} on {data.name}", len(hits), *(f"{share:.0%}" for share in np.mean(hits, axis=0)))
+        row(f"{bundle.name} on {data.name}", *cells(measure(bundle, data)))
 
 
 if __name__ == "__main__":

@@ -1,65 +1,102 @@
-"""Do the bundles learn on real MRI? Through the real commands, on brain-slabs, which says nothing about joints.
+"""Do the bundles see a lesion in real MRI? Through the real commands, on brain-halves, which says nothing about joints.
 
-Usage: python -m benchmarks.learning OUTPUT [knee] [shoulder] [recommended]
+Usage: python -m benchmarks.learning OUTPUT [RUN ...], where RUN is flipped, or a name in `RUNS` and any seeds: knee:1,2
 """
 
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
-import torch
+from scipy.ndimage import binary_dilation, distance_transform_edt, gaussian_filter
 
-from benchmarks.common import BUNDLES, header, real_data, row, verdict, workflow
-from mskmri.datasets.prepared import prepare
-from mskmri.files import read_json
-from mskmri.inference.runtime import runnable
-from mskmri.inference.selection import list_for_evaluation
+from benchmarks import heatmaps
+from benchmarks.common import BUNDLES, command, header, real_data, row, verdict, workflow
+from mskmri.files import read_csv, read_json, write_csv
 from mskmri.model.trained import Model
-from mskmri.reports.metrics import Outcomes, summarise, with_interval
+from mskmri.reports.metrics import with_interval
 
-# Bundle, overlays, overrides, and the targets for the validation and test AUC.
+KNEE = {"epochs": 15, "image_size": 128}
+# Bundle, overlays, overrides, seeds, and the targets for the mean test AUC and for the heatmap.
 RUNS = {
-    "knee": ("knee", [], {"epochs": 5, "image_size": 128, "learning_rate": 3e-5}, (0.9, 0.77)),
-    "shoulder": ("shoulder", [], {"labels": "grades.csv", "freeze_backbone": "true", "image_size": 128}, (0, 0.73)),
-    "recommended": ("knee", ["recommended"], {}, (0, 0)),
+    "knee": ("knee", [], KNEE, "1,2,3", (0.89, 0.85)),
+    "knee_float32": ("knee", [], KNEE | {"precision": "float32"}, "1", (0, 0)),
+    "recommended": ("knee", ["recommended"], {}, "1,2,3", (0.96, 0.9)),
+    "shoulder": (
+        "shoulder",
+        [],
+        {"classes": "intact,torn", "epochs": 8, "image_size": 96, "batch_size": 4},
+        "1",
+        (0, 0),
+    ),
 }
 
 
-@torch.no_grad()
-def uncalibrated(bundle, data):
-    model = Model.in_bundle(bundle)
-    network, steps, records = (
-        runnable(model),
-        model.preprocessing(),
-        list_for_evaluation(model, data).records,
+def painted_out(data, folder):
+    """The test split with each lesion filled from the tissue around it, as is the same place in its healthy twin."""
+    rows, masks = [own for own in read_csv(data / "labels.csv") if own["split"] == "test"], np.load(data / "masks.npz")
+    (folder / "exams").mkdir(parents=True, exist_ok=True)
+    for own in rows:
+        stack, stem = np.load(data / own["image"]), Path(own["image"]).stem
+        lesion = next(masks[name] for name in (f"{stem[:-1]}a", f"{stem[:-1]}b") if name in masks)
+        for image, mask in zip(stack, lesion > 0, strict=True):
+            if (hole := binary_dilation(mask, iterations=3)).any():
+                nearest = image[tuple(distance_transform_edt(hole, return_indices=True)[1])]
+                image[hole] = gaussian_filter(nearest, 2)[hole]
+        np.save(folder / own["image"], stack)
+    write_csv(folder / "labels.csv", list(rows[0]), rows)
+    return folder
+
+
+def one_run(name, seed, data, output):
+    """Its test AUC, and how often its heatmap's peak is on the lesion."""
+    joint, overlays, overrides, *_ = RUNS[name]
+    bundle, options = output / f"{name}{seed}", {"dataset_dir": data, "cache_dir": output / "cache", "seed": seed}
+    if not (bundle / "models/model.json").exists():
+        workflow(BUNDLES[joint], "train", *overlays, output_dir=bundle, **options, **overrides)
+    summaries = []
+    for kind, exams in (("eval", data), ("painted", painted_out(data, output / f"{bundle.name}_exams"))):
+        workflow(bundle, "evaluate", dataset_dir=exams, output_dir=bundle / kind, accept="all", report=kind == "eval")
+        summaries.append(read_json(bundle / kind / "metrics.json"))
+    (test, painted), model, hits = summaries, Model.in_bundle(bundle), heatmaps.measure(bundle, data)
+    controls = (f"{auc:.3f}" for auc in (test["no_anatomy"]["auc"], painted["auc"]))
+    started = sum(epoch.get("followed_cross_entropy", 0) for epoch in model.description.training.history)
+    figures = (
+        f"{model.finding.validation.auc:.3f}",
+        with_interval(test, "auc"),
+        *controls,
+        *heatmaps.cells(hits),
+        started,
     )
-    logits = torch.cat(
-        [network.uncalibrated(prepare(steps, record).image.transpose(0, 1), None)[0] for record in records]
-    )
-    p, labels = logits.double().softmax(dim=1).numpy(), np.array([record.label for record in records])
-    return summarise(Outcomes(model.classes, labels, p.argmax(axis=1), p, np.arange(len(p))), count=0)
+    row(f"{name}, seed {seed}", *figures)
+    return test["auc"], hits["heatmap"]
+
+
+def flipped(data, output):
+    """A tenth of the labels are flipped, and all 330 exams cross-validated."""
+    rows = [own | {"image": data / own["image"]} for own in read_csv(data / "labels.csv")]
+    flips = np.random.default_rng(0).permutation(len(rows))[: len(rows) // 10]
+    for i in flips:
+        rows[i]["label"] = 1 - int(rows[i]["label"])
+    shutil.rmtree(output / "flipped", ignore_errors=True)
+    write_csv(table := output / "flipped/labels.csv", ["image", "label", "patient_id"], rows)
+    options = ["--bundle", "knee_acl_tslice", "--overlays", "recommended", "--cache_dir", output / "cache"]
+    command("-m", "mskmri", "crossvalidate", table.parent, *options, "-o", output / "flipped/out")
+    first = {own["exam"] for own in read_csv(output / "flipped/out/doubtful_labels.csv")[: int(0.15 * len(rows))]}
+    found = sum(str(rows[i]["image"]) in first for i in flips)
+    print(f"\n{found} of {len(flips)} flips are among the first {len(first)}: {verdict(found / len(flips), 0.7)}")
 
 
 def main():
-    data, output = real_data("brain-slabs"), Path(sys.argv[1])
-    header(
-        "Run",
-        "Validation AUC",
-        "Test AUC",
-        "With interval",
-        "AUC, log loss, calibration error: raw to calibrated",
-        "Training (s)",
-    )
-    for name in sys.argv[2:] or RUNS:
-        joint, overlays, overrides, targets = RUNS[name]
-        bundle, options = output / name, {"dataset_dir": data, "cache_dir": output / "cache"}
-        seconds, _ = workflow(BUNDLES[joint], "train", *overlays, output_dir=bundle, **options, **overrides)
-        workflow(bundle, "evaluate", dataset_dir=data, output_dir=output / f"{name}_eval", accept="unfamiliar")
-        test, raw = read_json(output / f"{name}_eval/metrics.json"), uncalibrated(bundle, data)
-        aucs = Model.in_bundle(bundle).finding.validation.auc, test["auc"]
-        cells = [verdict(auc, target, 3) if target else f"{auc:.3f}" for auc, target in zip(aucs, targets, strict=True)]
-        effect = ", ".join(f"{raw[key]:.3f} to {test[key]:.3f}" for key in ("auc", "log_loss", "calibration_error"))
-        row(name, *cells, with_interval(test, "auc"), effect, f"{seconds:.0f}")
+    data, output = real_data("brain-halves"), Path(sys.argv[1]).resolve()
+    header("Run", "Validation AUC", "Test AUC", "No anatomy", "Painted out", *heatmaps.COLUMNS, "Starting epochs")
+    for name, _, seeds in (word.partition(":") for word in sys.argv[2:] or [*RUNS, "flipped"]):
+        if name == "flipped":
+            flipped(data, output)
+            continue
+        means = np.mean([one_run(name, seed, data, output) for seed in (seeds or RUNS[name][3]).split(",")], axis=0)
+        auc, hits = (verdict(mean, target, 3) for mean, target in zip(means, RUNS[name][4], strict=True))
+        row(f"{name}, mean", "", auc, "", "", "", hits)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The plain recipe: what a reader of the papers writes, and what every ratio is measured against.
+"""The plain recipe: what a reader of the papers writes.
 
 Eager timm, one exam per call, and every slice decoded and augmented through PIL and torchvision in every epoch. It is
 given the departures without which the knee model does not learn, so both sides compute the same function.
@@ -16,7 +16,7 @@ from torchvision import transforms
 import mskmri
 from mskmri.files import read_csv
 from mskmri.networks.backbones import centre_classifier
-from mskmri.training.validation import auc_of
+from mskmri.training.findings import auc_of
 
 
 class Exams(torch.utils.data.Dataset):
@@ -54,8 +54,8 @@ class Knee(nn.Module):
         self.backbone.eval()
         return self.head(self.backbone.forward_head(self.attention(self.backbone.forward_features(slices)))[None])
 
-    def recipe(self, counts, rate=1e-5):
-        return mskmri.PenaltyWeightLoss(class_counts=counts), torch.optim.Adam(self.parameters(), rate)
+    def recipe(self, counts, rate=1e-5, **options):
+        return mskmri.PenaltyWeightLoss(class_counts=counts), torch.optim.Adam(self.parameters(), rate, **options)
 
 
 class Shoulder(nn.Module):
@@ -69,9 +69,9 @@ class Shoulder(nn.Module):
     def forward(self, slices):
         return self.head(self.backbone(slices)[None])
 
-    def recipe(self, counts, rate=5e-5):
+    def recipe(self, counts, rate=5e-5, **options):
         groups = [{"params": self.backbone.parameters(), "lr": rate / 10}, {"params": self.head.parameters()}]
-        return mskmri.WeightedCrossEntropyLoss(counts), torch.optim.AdamW(groups, rate, weight_decay=0.05)
+        return mskmri.WeightedCrossEntropyLoss(counts), torch.optim.AdamW(groups, rate, weight_decay=0.05, **options)
 
 
 NETWORKS = {"knee": Knee, "shoulder": Shoulder}

@@ -1,5 +1,11 @@
-"""Reading a study against MONAI's reader, and `mskmri check` and the report on 2,500 exams."""
+"""The commands on large inputs.
 
+Usage: python -m benchmarks.scale [read] [check] [label] [cache] [drift]
+"""
+
+import datetime
+import json
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -9,15 +15,21 @@ from monai.data import PydicomReader
 from pydicom.uid import generate_uid
 
 import mskmri
-from benchmarks.common import BUNDLES, command, fastest, header, row, silence, texture, verdict
+from benchmarks.common import BUNDLES, command, fastest, header, row, silence, texture, verdict, write_study
+from benchmarks.speed import train
+from mskmri.apps.watch.audit import Audit, Kind
 from mskmri.config.workflows import open_workflow, run_workflow
+from mskmri.datasets.upkeep import size_of
 from mskmri.files import write_csv
 from mskmri.inference.predict import Answer, Prediction
 from mskmri.inference.selection import list_for_evaluation
 from mskmri.io.dicom.writer import write_series
 from mskmri.io.geometry import DISPLAY
 from mskmri.model.trained import Model
+from mskmri.outputs import OutputFolder
+from mskmri.reports.analysis import Analysis
 from mskmri.reports.results import EvaluationWriter
+from tests.apps.label.client import ours
 
 EXAMS = 2500
 
@@ -67,6 +79,7 @@ def checking(folder):
         ]
         seconds, memory = command("-m", "mskmri", "check", folder, "--bundle", BUNDLES["knee"], *options)
         row(f"{count} exams", f"{seconds:.1f}", f"{memory:.2f}")
+    reporting(folder)
 
 
 def reporting(folder):
@@ -76,8 +89,10 @@ def reporting(folder):
     model, random = Model.in_bundle(folder / "bundle"), np.random.default_rng(0)
     exams = list_for_evaluation(model, folder, labels=f"{EXAMS}.csv")
     np.save(folder / "long.npy", texture((61, 256, 256), 0))
-    evaluation = open_workflow(folder / "bundle", "evaluate", output_dir=folder / "out")
-    writer = EvaluationWriter(evaluation.parser.get_parsed_content("predictor"), exams)
+    predictor = open_workflow(folder / "bundle", "evaluate", accept="all").parser.get_parsed_content("predictor")
+    writer = EvaluationWriter(
+        OutputFolder(folder / "out"), model, Analysis(exams, model.label_columns), lambda _: predictor
+    )
     for record in exams.records:
         record.image, p = folder / "long.npy", 0.7 * random.random() + 0.3 * record.label
         answer = Answer(model.finding, np.array([1 - p, p]), record.label)
@@ -92,12 +107,72 @@ def reporting(folder):
     )
 
 
+def labelling(folder):
+    """A folder of MRNet's size in studies, with 30 files each."""
+    for i in range(1370):
+        write_study(folder / f"studies/{i}", (10, 16, 16), seed=i, series=3)
+    write_csv(folder / "studies/labels.csv", ["image", "label"], ({"image": i, "label": i % 2} for i in range(1000)))
+    header(
+        "mskmri label, 1,370 studies", "Start (s)", "Worklist", "Next exam", "Its series", "An unknown name", "Export"
+    )
+    for run in ("first", "second"):
+        began = time.perf_counter()
+        with ours(folder, folder / "studies", BUNDLES["knee"]) as client:
+            start = time.perf_counter() - began
+            seconds = fastest(
+                lambda: client("GET", "/datastore/?output=all"),
+                lambda: client("POST", "/activelearning/uncertainty", json={"path": False}),
+                lambda: client("GET", "/datastore/image/info?image=7|"),
+                lambda: client("GET", "/datastore/image/info?image=absent", 400),
+                lambda: client("GET", "/labels.csv"),
+                repeats=1,
+            )
+        row(f"{run} run", f"{start:.0f}", *(f"{own:.2f}" for own in seconds))
+
+
+def caching(folder):
+    """`recommended` on three planes of MRNet's size."""
+    for i in range(20):
+        write_study(folder / f"data/{i}", (30, 256, 256), seed=i, series=3)
+    write_csv(folder / "data/labels.csv", ["image", "label"], ({"image": i, "label": i % 2} for i in range(20)))
+    sizes = []
+    for _ in range(2):
+        train("knee", ["recommended", "whole_study"], folder / "data", folder, epochs=1, accept="unproven")
+        sizes.append(size_of(folder / "mskmri-cache") / 20e6)
+        for file in (folder / "data").rglob("*.dcm"):
+            file.chmod(0o640)
+    header("Cache for a study of 90 slices (MB)", "After a chmod", "For 1,370 studies (GB)", "mskmri cache (s)")
+    seconds, _ = command("-m", "mskmri", "cache", "--cache_dir", folder)
+    row(*(f"{value:.1f}" for value in (*sizes, sizes[0] * 1.37, seconds)))
+
+
+def drifting(folder):
+    """Five years of 55 results a day."""
+    folder.mkdir()
+    audit, detail = (
+        Audit(folder),
+        json.dumps({"causes": [], "unfamiliarity": 0.4, "findings": {"tear": {"called": True}}}),
+    )
+    audit.add(Kind.MODEL, model="m", findings={"tear": {"exams": 99, "auc": 0.9, "called": 0.2}}, unfamiliarity=0.4)
+    days = [(datetime.date(2020, 1, 1) + datetime.timedelta(i // 55)).isoformat() for i in range(100_000)]
+    with audit.database:
+        audit.database.executemany(
+            "insert into events (time, kind, model, study, side, scanner, detail) "
+            "values (?, 'scored', 'm', ?, '', ?, ?)",
+            [(day, i, "ABC"[i % 3], detail) for i, day in enumerate(days)],
+        )
+    header("mskmri drift", "Seconds", "Peak memory (GB)")
+    row(
+        "100,000 results", *(f"{value:.1f}" for value in command("-m", "mskmri", "drift", folder, "-o", folder / "out"))
+    )
+
+
 def main():
     silence()
     with tempfile.TemporaryDirectory() as scratch:
-        reading(Path(scratch, "study"))
-        checking(Path(scratch, "exams"))
-        reporting(Path(scratch, "exams"))
+        jobs = {"read": reading, "check": checking, "label": labelling, "cache": caching, "drift": drifting}
+        for name in sys.argv[1:] or jobs:
+            jobs[name](Path(scratch, name))
 
 
 if __name__ == "__main__":

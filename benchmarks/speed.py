@@ -1,135 +1,133 @@
-"""`make bench`: ours and the plain recipe in turn, at the papers' sizes, on the CPU. It needs Linux."""
+"""`make bench`: ours, the best peers and the plain recipe in turn, at the papers' sizes, on the CPU.
 
-import ctypes
-import re
+Usage: python -m benchmarks.speed [knee] [shoulder] [recommended] [convnext] [study]
+"""
+
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 
 import mskmri
-from benchmarks import plain
-from benchmarks.common import BUNDLES, SHAPES, fastest, header, row, silence, verdict, write_png_exams
-from mskmri.config.workflows import find_overlay, open_workflow, run_workflow
-from mskmri.datasets.prepared import prepare
-from mskmri.datasets.records import Record
+from benchmarks import peers, plain
+from benchmarks.common import BUNDLES, SHAPES, fastest, header, row, silence, verdict, write_png_exams, write_study
+from mskmri.config.workflows import find_overlay, run_workflow
+from mskmri.files import write_csv
 from mskmri.model.trained import Model
-from mskmri.reports.heatmaps import HeatmapWriter
-from mskmri.tools.compare.runner import count_flops
-from mskmri.tools.export.graphs import sample_inputs
 from mskmri.tools.export.package import export_bundle
 
-TARGETS = {
-    "knee": {"inference": 2, "int8": 4, "load": 20, "epoch": 1.3},
-    "shoulder": {"inference": 1.2, "int8": 2.3, "fast": 4, "load": 20, "epoch": 1.1},
+JOBS = {
+    "knee": ("knee",),
+    "shoulder": ("shoulder",),
+    "recommended": ("knee", "recommended"),
+    "convnext": ("knee", "convnext"),
 }
 TRAIN, VAL = 4, 2
 
 
-def peak_flops():
-    """The better of a large matrix product and a large convolution."""
-    a, image = torch.rand(2048, 2048), torch.rand(8, 256, 32, 32).contiguous(memory_format=torch.channels_last)
-    kernel = torch.rand(256, 256, 3, 3).contiguous(memory_format=torch.channels_last)
-    product, convolution = fastest(lambda: a @ a, lambda: F.conv2d(image, kernel), repeats=10)
-    return max(2 * 2048**3 / product, 2 * 8 * 30 * 30 * 256 * 256 * 9 / convolution)
-
-
-def with_memory(action):
-    """The result, and the gigabytes that the action added at its peak."""
-
-    def status(key):
-        return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e6
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    return action(), status("VmHWM") - before
-
-
-def report(joint, name, theirs, ours, memory=(), share=None):
-    ratio, memory = verdict(theirs / ours, TARGETS[joint][name], unit="x"), " and ".join(f"{gb:.1f}" for gb in memory)
-    row(f"{joint}: {name}", f"{theirs:.3f}", f"{ours:.4f}", ratio, memory, f"{share:.0%}" if share else "")
-
-
-def exam_flops(joint, model):
-    return count_flops(model.network(), *sample_inputs(model, 1)) * SHAPES[joint][0]
-
-
-def training(joint, folder, peak):
-    data = write_png_exams(folder / "data", SHAPES[joint], ["train"] * TRAIN + ["val"] * VAL)
-    options = {"dataset_dir": data, "classes": "a,b", "cache_dir": folder / "cache", "device": "cpu", "epochs": 1}
-    reference = plain.NETWORKS[joint](2)
-    (theirs, _), their_memory = with_memory(lambda: next(plain.train(reference, data / "labels.csv", 1)))
-    _, memory = with_memory(lambda: run_workflow(BUNDLES[joint], "train", output_dir=folder / "bundle", **options))
-    model = Model.in_bundle(folder / "bundle")
-    ours = model.description.training.history[0]["seconds"]
-    report(
-        joint, "epoch", theirs, ours, (their_memory, memory), exam_flops(joint, model) * (3 * TRAIN + VAL) / ours / peak
+def train(joint, overlays, data, folder, **options):
+    files = [find_overlay(name, BUNDLES[joint]) for name in overlays]
+    run_workflow(
+        BUNDLES[joint], "train", files, dataset_dir=data, output_dir=folder / "bundle", cache_dir=folder, **options
     )
+    return Model.in_bundle(folder / "bundle")
 
-    cached = open_workflow(BUNDLES[joint], "train", pretrained=False, **options).train_dataset
-    augment, slow = mskmri.RandSliceAugment(), plain.Exams(data / "labels.csv", "train", reference)
-    report(joint, "load", *fastest(lambda: slow[1], lambda: augment(cached[1]["image"]), repeats=10))
 
+def training(name, folder):
+    """An epoch's row, for a bundle's own recipe. Ours and the peer's are the better of their second and third."""
+    joint, *overlays = JOBS[name]
+    data = write_png_exams(folder / "data", SHAPES[joint], ["train"] * TRAIN + ["val"] * VAL)
+    model = train(joint, overlays, data, folder, classes="a,b", device="cpu", epochs=1 if overlays else 3)
     export_bundle(folder / "bundle", int8=True, dataset_dir=data, max_auc_loss=1)
-    if "fast" in TARGETS[joint]:
-        run_workflow(
-            BUNDLES[joint], "train", [find_overlay("fast", BUNDLES[joint])], output_dir=folder / "fast", **options
-        )
-
-
-def served(path):
-    model = mskmri.load(path, accept="all", device="cpu")
-    return lambda record, explain=False: model.score(record, explain)[0].details
+    if overlays:
+        return None
+    ours, network = min(epoch["seconds"] for epoch in model.description.training.history[1:]), plain.NETWORKS[joint](2)
+    slow, _ = next(plain.train(network, data / "labels.csv", 1))
+    exams = [peers.in_memory(plain.Exams(data / "labels.csv", split, network)) for split in ("train", "val")]
+    peer = min(seconds for seconds, _ in islice(peers.epochs(network, *exams, fused=True), 1, 3))
+    return name, f"{slow:.1f}", f"{peer:.2f}", f"{ours:.2f}", verdict(peer / ours, 1, unit="x")
 
 
 @torch.no_grad()
-def inference(joint, folder, peak):
-    model, record = Model.in_bundle(folder / "bundle"), Record("exam", folder / "data/0004")
-    network, reference = model.network(), plain.NETWORKS[joint](2, pretrained=False).eval()
-    reference.backbone.load_state_dict(network.encoder.backbone.state_dict())
-    reference.head.load_state_dict(network.head.state_dict())
-    exams = plain.Exams(folder / "data/labels.csv", "val", reference)
-    ours = {"inference": served(folder / "bundle"), "int8": served(folder / "bundle/models/model.int8.onnx")}
-    if "fast" in TARGETS[joint]:
-        ours["fast"] = served(folder / "fast")
-    actions = [lambda: reference(exams[0][0]), *(partial(predict, record) for predict in ours.values())]
-    memory = [with_memory(action)[1] for action in actions]
-    times = fastest(*actions, repeats=4)
-    for name, seconds, own in zip(ours, times[1:], memory[1:], strict=True):
-        share = exam_flops(joint, model) / seconds / peak if name == "inference" else None
-        report(joint, name, times[0], seconds, (memory[0], own), share)
-
-    slices = prepare(model.preprocessing(), record).image.transpose(0, 1)
-    same = network.calibration(reference((slices - network.encoder.mean) / network.encoder.std))
-    difference = abs(
-        same.softmax(dim=1)[0].numpy() - ours["inference"](record).answers[model.subject].probabilities
-    ).max()
-    writer = HeatmapWriter(folder / "maps", model)
-    (explained,) = fastest(lambda: writer.add(ours["inference"](record, explain=True)), repeats=2)
-    return (
-        f"{joint}: probabilities are within {difference:.0e} of the plain network's. "
-        f"Explaining, with its files, takes {explained / times[1]:.1f}x a prediction (limit 3x)."
+def inference(name, folder):
+    """The rows for exact and for int8 inference."""
+    exam, files = folder / "data/0004", ("", "models/model.int8.onnx")
+    exact, int8 = (mskmri.load(folder / "bundle" / file, accept="all", device="cpu") for file in files)
+    result, model = exact.predict(exam), exact.model
+    image = result.exam.image[None]
+    actions = peers.runtimes(model.backbone, image.shape[2], image.shape[3], folder)
+    actions |= {"network": lambda: exact.predictor.network(image), "file": lambda: exact.predict(exam)}
+    seconds = dict(
+        zip([*actions, "int8"], fastest(*actions.values(), lambda: int8.predict(exam), repeats=4), strict=True)
     )
+    best, shown = (
+        min(seconds["ONNX Runtime"], seconds["OpenVINO, float32"]),
+        {k: f"{v:.3f}" for k, v in seconds.items()},
+    )
+    difference = abs(model.network()(image).softmax(1)[0, 1].item() - result.probabilities["b"])
+    title = f"{model.backbone}, {image.shape[2]} x {image.shape[3]}"
+    return (
+        (
+            title,
+            shown["ONNX Runtime"],
+            shown["OpenVINO, float32"],
+            shown["network"],
+            verdict(best / seconds["network"], 1, unit="x"),
+            shown["file"],
+            f"{difference:.0e}",
+        ),
+        (
+            title,
+            shown["OpenVINO, default"],
+            shown["int8"],
+            verdict(seconds["OpenVINO, default"] / seconds["int8"], 2, unit="x"),
+        ),
+    )
+
+
+@torch.no_grad()
+def study(folder):
+    """Five DICOM series of 30 x 512 x 512, for twelve findings."""
+    findings, rows = [f"finding {number}" for number in range(12)], []
+    for i, split in enumerate(["train"] * 2 + ["val"] * 2):
+        write_study(folder / f"data/{i}", (3, 64, 64), seed=i)
+        rows.append({"image": i, "split": split} | dict.fromkeys(findings, i % 2))
+    write_csv(folder / "data/labels.csv", list(rows[0]), rows)
+    with torch.enable_grad():
+        train("knee", ["recommended", "whole_study"], folder / "data", folder, findings=",".join(findings), epochs=1)
+    model, exam = mskmri.load(folder / "bundle", accept="all"), write_study(folder / "large", (30, 512, 512), seed=9)
+    slices = model.predict(exam).exam.image.transpose(0, 1)
+    whole, alone = fastest(lambda: model.predict(exam), lambda: model.predictor.network.encoder.features(slices))
+    return f"A study takes {whole:.2f} s, {whole / alone:.2f} times the backbone's {alone:.2f} s (limit 1.15)."
 
 
 def main():
     silence()
-    peak = peak_flops()
-    print(f"{torch.get_num_threads()} threads, with a measured peak of {peak / 1e9:.0f} GFLOP/s in float32.")
-    header("Job", "Plain (s)", "Ours (s)", "Ratio", "Added memory, plain and ours (GB)", "Share of peak")
-    notes = []
-    for joint in sys.argv[1:] or BUNDLES:
+    names, epochs, predictions = sys.argv[1:] or [*JOBS, "study"], [], []
+    for name in filter(JOBS.get, names):
         with tempfile.TemporaryDirectory() as scratch:
-            training(joint, Path(scratch), peak)
+            epochs += filter(None, [training(name, Path(scratch))])
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # as for users, with no memory left by training
-                notes.append(fresh.submit(inference, joint, Path(scratch), peak).result())
-    print("", *notes, sep="\n")
+                predictions.append(fresh.submit(inference, name, Path(scratch)).result())
+    print(f"{torch.get_num_threads()} threads. Training is in {mskmri.mixed_precision('cpu')}. Times are seconds.")
+    tables = {
+        ("Epoch", "Plain", "Peer", "Ours", "Ratio"): epochs,
+        ("Exact", "ONNX Runtime", "OpenVINO", "Ours", "Ratio", "Ours, from the files", "Difference"): [
+            own[0] for own in predictions
+        ],
+        ("Int8", "OpenVINO's default", "Ours, from the files", "Ratio"): [own[1] for own in predictions],
+    }
+    for columns, rows in tables.items():
+        header(*columns)
+        for cells in rows:
+            row(*cells)
+    if "study" in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            print(f"\n{study(Path(scratch))}")
 
 
 if __name__ == "__main__":

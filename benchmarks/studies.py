@@ -20,7 +20,7 @@ from mskmri.io.dicom.writer import write_series
 from mskmri.reports.metrics import with_interval
 
 FINDINGS = "lesion,size=none|small|large,anterior,left"
-RECIPES = {"recommended": {}, "convnext": {"image_size": 128, "epochs": 8, "precision": "bfloat16"}}
+RECIPES = {"recommended": {}, "convnext": {"image_size": 128, "epochs": 8}}
 JOIN = """
 import sys, time
 from mskmri.datasets.findings import findings_of
@@ -46,7 +46,10 @@ def brain(output, recipe):
     row(
         recipe,
         verdict(metrics["auc"], 0.85, 3),
-        *(with_interval(own, "auc") for own in metrics["findings"].values()),
+        *(
+            f"{with_interval(own, 'auc')}; no anatomy {own['no_anatomy']['auc']:.3f}"
+            for own in metrics["findings"].values()
+        ),
         sum(line["status"] == "ok" and "flair" not in line["series"] for line in rows),
         f"{metrics['n_refused']} of {len(rows)}",
         f"{(time.perf_counter() - began) / 60:.1f}",
@@ -58,7 +61,7 @@ def sides(output):
     data = write_phantoms(output / "phantoms", "knee", (120, 120), findings=True, seed=3, shares=(0.45, 0.15, 0.4))
     options = {"dataset_dir": data, "findings": ",".join(["ACL", *KNEE_FINDINGS]), "cache_dir": output / "cache"}
     workflow(BUNDLES["knee"], "train", "cached", "whole_study", output_dir=output / "sides", **options)
-    workflow(output / "sides", "evaluate", dataset_dir=data, output_dir=output / "sides_eval")
+    workflow(output / "sides", "evaluate", dataset_dir=data, output_dir=output / "sides_eval", accept="unfamiliar")
     names, rows = ("Medial meniscus", "Lateral meniscus"), read_csv(output / "sides_eval/predictions.csv")
     header("Side", "Knees with one of the two", *names)
     for side in ("left", "right"):

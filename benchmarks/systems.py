@@ -1,6 +1,6 @@
 """The comparisons in docs/results.md, each one `mskmri compare`.
 
-Usage: python -m benchmarks.systems OUTPUT [ablation] [ablation_phantoms] [architectures] [recipes]
+Usage: python -m benchmarks.systems OUTPUT [ablation] [weights1] [weights2] [weights3] [architectures] [recipes]
 """
 
 import sys
@@ -11,7 +11,7 @@ from mskmri.cli import main as mskmri
 from mskmri.datasets.phantoms import write_phantoms
 from mskmri.io.geometry import PLANES
 
-SMALL = ["--epochs", "5", "--image_size", "128", "--learning_rate", "3e-5"]
+SMALL = ["--epochs", "10", "--image_size", "128"]
 SCRATCH = "pretrained=false+epochs=10"  # for backbones whose weights may not be at hand
 ARCHITECTURES = [
     f"mrnet+{SCRATCH}+learning_rate=3e-4+optimizer#weight_decay=0",
@@ -29,25 +29,24 @@ ARCHITECTURES = [
     "three_planes+fusion=slices+epochs=6",
     "three_planes+fusion=features+epochs=6",
 ]
-RECIPES = ["epochs=5+image_size=128+learning_rate=3e-5", "fast", "recommended"]
-RECIPES += [f"fast+{addition}" for addition in ("gated_attention", "slice_transformer", "flips")]
+RECIPES = ["recommended", "recommended+encoder#halfway=false", "fast", "cached"]
+WEIGHTS = ["default", "backbone=resnet18.tv_in1k+learning_rate=1e-5"]
 
 
 def arguments(name, output):
     if name == "ablation":
-        return [real_data("brain-slabs"), "--set", "knee_ablation", *SMALL]
+        return [real_data("brain-halves"), "--set", "knee_ablation", "--seed", "1", *SMALL]
+    if name.startswith("weights"):
+        return [real_data("brain-halves"), "--folds", "3", "--seed", name[-1], "--rows", *WEIGHTS, *SMALL]
     if name == "recipes":
-        return [real_data("brain-slabs"), "--folds", "3", "--rows", *RECIPES]
-    if name == "ablation_phantoms":
-        data = write_phantoms(output / "rare", "knee", [123, 27], size=128, shares=(0.4, 0.2, 0.4))
-        return [data, "--set", "knee_ablation", *SMALL]
+        return [real_data("brain-halves"), "--folds", "3", "--rows", *RECIPES]
     data = write_phantoms(output / "planes", "knee", [50, 50], size=64, planes=PLANES)
     return [data, "--rows", *ARCHITECTURES, "--image_size", "64", "--epochs", "3", "--learning_rate", "1e-4"]
 
 
 def main():
     output = Path(sys.argv[1])
-    for name in sys.argv[2:] or ["ablation", "ablation_phantoms", "architectures", "recipes"]:
+    for name in sys.argv[2:] or ["ablation", "weights1", "weights2", "weights3", "architectures", "recipes"]:
         mskmri(["compare", *map(str, arguments(name, output)), "--bundle", "knee_acl_tslice", "-o", str(output / name)])
 
 

@@ -1,48 +1,88 @@
-"""Time to the plain recipe's best validation AUC on brain-slabs, and the fast recipe's AUC, at 128 pixels."""
+"""Time to the peer's best validation AUC on brain-halves, with both fine-tuning ConvNeXt-T at 128 pixels.
 
-import sys
+The peer's exams are prepared, and its time is that of its epochs alone. Ours is from the start of the workflow, with an
+empty cache. One peer has the usual head, and one is given ours.
+"""
+
 import tempfile
 import time
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 
+import timm
+import torch
 from ignite.engine import Events
 
-from benchmarks import plain
+import mskmri
+from benchmarks import peers
 from benchmarks.common import BUNDLES, header, real_data, row, silence, verdict
 from mskmri.config.workflows import find_overlay, open_workflow
+from mskmri.training.findings import auc_of
 
-PLAIN = {"knee": ("labels.csv", 2, 5, {"rate": 3e-5}), "shoulder": ("grades.csv", 3, 2, {})}
+EPOCHS = 5
 
 
-def ours(joint, table, overlay):
-    """Each epoch's validation AUC and the seconds until it, from an empty cache."""
-    with tempfile.TemporaryDirectory() as scratch:
-        began, curve = time.perf_counter(), []
-        options = {"labels": table, "output_dir": Path(scratch, "out"), "cache_dir": Path(scratch), "image_size": 128}
-        workflow = open_workflow(BUNDLES[joint], "train", [find_overlay(overlay, BUNDLES[joint])], **options)
-        workflow.trainer.add_event_handler(
-            Events.EPOCH_COMPLETED,
-            lambda engine: curve.append((time.perf_counter() - began, engine.state.run.history[-1]["val_auc"])),
-        )
-        workflow.run()
-    return curve
+class Peer(torch.nn.Module):
+    update_size = 2
+
+    def __init__(self, patches):
+        super().__init__()
+        self.backbone = timm.create_model("convnext_tiny.fb_in22k_ft_in1k", pretrained=True, num_classes=0)
+        self.patches, self.head = patches, mskmri.LogSumExpHead(768, 2) if patches else torch.nn.Linear(768, 2)
+
+    def forward(self, slices):
+        if self.patches:
+            return self.head(self.backbone.forward_features(slices).permute(0, 2, 3, 1).reshape(1, -1, 768))
+        return self.head(self.backbone(slices).amax(dim=0, keepdim=True))
+
+    def recipe(self, _):
+        groups = [{"params": self.backbone.parameters(), "lr": 2e-5}, {"params": self.head.parameters()}]
+        return torch.nn.CrossEntropyLoss(), torch.optim.AdamW(groups, 1e-3, weight_decay=0.05, fused=True)
+
+
+def ours(data, folder):
+    """Each epoch's seconds from the start and validation AUC, and the exams as the network saw them."""
+    began, curve = time.perf_counter(), []
+    options = {
+        "dataset_dir": data,
+        "output_dir": folder / "out",
+        "cache_dir": folder,
+        "image_size": 128,
+        "epochs": EPOCHS,
+    }
+    workflow = open_workflow(BUNDLES["knee"], "train", [find_overlay("convnext", BUNDLES["knee"])], **options)
+    workflow.trainer.add_event_handler(
+        Events.EPOCH_COMPLETED,
+        lambda engine: curve.append((time.perf_counter() - began, engine.state.metrics["val_auc"])),
+    )
+    workflow.run()
+    encoder = workflow.parser.get_parsed_content("network").encoder
+    sets = (workflow.parser.get_parsed_content(f"{name}#dataset") for name in ("train", "validate"))
+    pairs = [
+        [((item["image"].transpose(0, 1) - encoder.mean) / encoder.std, item["label"]) for item in own] for own in sets
+    ]
+    return curve, list(map(peers.in_memory, pairs))
+
+
+def shown(curve):
+    return ", ".join(f"{auc:.3f} at {seconds:.0f} s" for seconds, auc in curve)
 
 
 def main():
     silence()
-    header("Bundle", "Plain: best AUC", "Plain (s)", "Overlay", "Ours to that AUC (s)", "Ratio", "Ours: best AUC")
-    for joint in sys.argv[1:] or BUNDLES:
-        name, classes, epochs, options = PLAIN[joint]
-        table = real_data("brain-slabs") / name
-        seconds, aucs = zip(*plain.train(plain.NETWORKS[joint](classes, 128), table, epochs, **options), strict=True)
-        theirs = list(accumulate(seconds))[aucs.index(max(aucs))]
-        print("plain:", ", ".join(f"{a:.3f} ({s:.0f} s)" for s, a in zip(seconds, aucs, strict=True)), file=sys.stderr)
-        for overlay in ("cached", "fast"):
-            curve = ours(joint, table, overlay)
-            reached = next((seconds for seconds, auc in curve if auc >= max(aucs)), float("inf"))
-            ratio, best = verdict(theirs / reached, 5, 1, "x"), max(auc for _, auc in curve)
-            row(joint, f"{max(aucs):.3f}", f"{theirs:.0f}", overlay, f"{reached:.0f}", ratio, f"{best:.3f}")
+    with tempfile.TemporaryDirectory() as scratch:
+        curve, (train, val) = ours(real_data("brain-halves"), Path(scratch))
+    print("Ours:", shown(curve))
+    header("Peer's head", "Its best AUC", "Peer (s)", "Ours (s)", "Ratio", "Its epochs")
+    for name, patches in (("Maximum over slices", False), ("Ours", True)):
+        torch.manual_seed(42)
+        seconds, logits = zip(*islice(peers.epochs(Peer(patches), train, val), EPOCHS), strict=True)
+        theirs = list(
+            zip(accumulate(seconds), (auc_of(own, torch.cat([y for _, y in val])) for own in logits), strict=True)
+        )
+        took, best = max(theirs, key=lambda point: point[1])
+        reached = next((seconds for seconds, auc in curve if auc >= best), float("inf"))
+        row(name, f"{best:.3f}", f"{took:.0f}", f"{reached:.0f}", verdict(took / reached, 2, 1, "x"), shown(theirs))
 
 
 if __name__ == "__main__":

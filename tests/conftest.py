@@ -44,7 +44,7 @@ def graded_data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def knee(tmp_path_factory, binary_data, private_folders):
     """A trained and exported bundle. Tests that change it take `own_knee`."""
-    bundle = train(KNEE, binary_data, tmp_path_factory.mktemp("trained") / "knee_acl_tslice", epochs=3)
+    bundle = train(KNEE, binary_data, tmp_path_factory.mktemp("trained") / "knee_acl_tslice", epochs=6)
     assert main(["export", str(bundle)]) == 0
     return bundle
 

@@ -18,7 +18,7 @@ from mskmri.errors import user_error_behind
 ROOT = Path(__file__).parents[1]
 KNEE, SHOULDER, OVERLAYS = ROOT / "bundles/knee_acl_tslice", ROOT / "bundles/shoulder_rct_pavit", ROOT / "configs"
 TINY = {
-    KNEE: {"backbone": "test_resnet", "learning_rate": 2e-4},
+    KNEE: {"backbone": "test_resnet", "learning_rate": 1e-3},
     SHOULDER: {"backbone": "test_vit", "learning_rate": 2e-3, "batch_size": 2},
 }
 # In LPS, as a scanner stores them: the directions of a row and of a column.

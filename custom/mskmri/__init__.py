@@ -36,9 +36,10 @@ _EXPORTS = {
     # The bundles' wiring. Stored configs name these, so they stay
     "config.configure": "configure settings",
     "config.context": "bundle_root",
-    "distributed": "process_device join_process_group leave_process_group",
+    "devices": "process_device mixed_precision",
+    "distributed": "join_process_group leave_process_group",
     "training.job": "TrainingJob",
-    "training.step": "PackedStep mixed_precision parameter_groups",
+    "training.step": "PackedStep parameter_groups",
     "training.validation": "Validation",
     "training.run": "Run",
     "model.guard": "Guard",

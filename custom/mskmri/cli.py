@@ -127,6 +127,12 @@ def _crossvalidate(arguments: Arguments) -> None:
     cross_validate(arguments.data, bundle, row, arguments.output_dir, arguments.folds, arguments.overrides)
 
 
+def _cache(arguments: Arguments) -> None:
+    from mskmri.datasets.upkeep import manage
+
+    print(manage(arguments.cache_dir, arguments.clear))
+
+
 def _install(arguments: Arguments) -> None:
     from mskmri.tools.install import install
 
@@ -231,6 +237,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--split", choices=["test", "val"], default="test", help="what is scored without --folds (default: test)")
     add("--ensemble", action="store_true", help="keep each row's folds as one trained bundle")
     add("--output_dir", "-o", type=Path, default=Path("comparison"), help="(default: comparison)")
+
+    add = command(_cache, "show the cache's size, and remove what is outdated")
+    add("--clear", action="store_true", help="remove all of it")
+    add("--cache_dir", type=Path, help="as given to training (default: your user cache folder)")
 
     add = command(_install, "add MONAI Deploy, MONAI Label or XGBoost to this environment")
     add("extra", choices=["deploy", "label", "xgboost"])

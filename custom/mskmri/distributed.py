@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from mskmri.devices import process_device
 from mskmri.errors import UserError, user_error_behind
 
 T = TypeVar("T")
@@ -32,6 +32,13 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def summed(tensor: torch.Tensor) -> torch.Tensor:
+    """Over all processes, in place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
 def on_first_process(action: Callable[[], T]) -> T:
     """Run `action` once, while the other processes wait, and give all of them its result or its error."""
     if world_size() == 1:
@@ -50,19 +57,14 @@ def on_first_process(action: Callable[[], T]) -> T:
     return outcome[0]
 
 
-def process_device() -> torch.device:
-    """This process's GPU, or the CPU."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-
-
 def join_process_group(device: torch.device | str) -> None:
     if not dist.is_initialized():
         if (device := torch.device(device)).type == "cuda":
             torch.cuda.set_device(process_device() if device.index is None else device)
         # Decoding a cohort can keep one process waiting for another far beyond the default limit.
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=3))
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo", timeout=timedelta(hours=3)
+        )
 
 
 def leave_process_group() -> None:

@@ -7,12 +7,16 @@ import hashlib
 import io
 import json
 import os
+import re
+import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+_ABANDONED_SECONDS = 60
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -32,6 +36,21 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         raise
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_scratch(folder: Path, *patterns: str) -> None:
+    """Among these paths: the scratch files and folders that a killed process has left."""
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+        if re.fullmatch(r"\.[0-9a-f]{8}(-.+)?", path.name):
+            with suppress(OSError):  # it has just been renamed
+                if time.time() - max(own.stat().st_mtime for own in (path, *path.rglob("*"))) > _ABANDONED_SECONDS:
+                    (shutil.rmtree if path.is_dir() else Path.unlink)(path)
+
+
+def state_of(path: Path) -> tuple[int, int, int]:
+    """Changes when the file does. On Windows the last of these is when it was made."""
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def write_json(path: Path, content: Any, *, private: bool = False) -> None:

@@ -46,6 +46,8 @@ class PenaltyWeightLoss(_ExamLoss):
         class_counts: the training exams of each class. Each row of W' is divided by its class's frequency; without
             that, a rare class is cheapest to never predict.
         squared: square each term, as Chen et al. do.
+        unstick: its gradient fades as the network grows sure, right or wrong. So while an epoch's loss is near that of
+            guessing, as at the start, training follows the class-balanced cross-entropy in `starter`.
     """
 
     weights: torch.Tensor
@@ -57,6 +59,7 @@ class PenaltyWeightLoss(_ExamLoss):
         penalty: Sequence[Sequence[float]] | None = None,
         class_counts: Sequence[float] | None = None,
         squared: bool = False,
+        unstick: bool = False,
         reduction: str = "mean",
     ) -> None:
         super().__init__(reduction)
@@ -69,6 +72,7 @@ class PenaltyWeightLoss(_ExamLoss):
             weights = weights / _frequencies(class_counts)[:, None]
         self.register_buffer("weights", weights)
         self.penalty, self.class_counts, self.squared = penalty, class_counts, squared
+        self.starter = WeightedCrossEntropyLoss(class_counts, power=1, label_smoothing=0) if unstick else None
 
     def for_classes(self, part: slice) -> "PenaltyWeightLoss":
         """The loss of the finding that has this `part` of the classes."""

@@ -169,7 +169,7 @@ def test_the_heatmap_of_a_cropped_exam_lies_where_the_crop_was(knee, tmp_path, c
     expected[..., first : first + 4] = (
         mskmri.load(knee, accept="all").predict(tmp_path / "middle", explain=True).heatmap
     )
-    np.testing.assert_allclose(found / found.max(), expected, atol=0.01)
+    np.testing.assert_allclose(found, expected, atol=0.01)
 
 
 def test_random_preprocessing_is_refused(binary_data, tmp_path):
@@ -210,6 +210,7 @@ def test_the_bundles_differ_only_in_their_methods():
     assert {key for key in knee | shoulder if knee.get(key) != shoulder.get(key)} <= {
         "finding", "classes", "plane", "series_rules", "backbone", "image_size", "epochs", "learning_rate",
         "backbone_factor", "batch_size", "encoder_output", "attention", "head", "loss", "optimizer", "lr_scheduler",
+        "average_weights",
     }  # fmt: skip
     assert all(first == second for first, second in map(configs, ("evaluate", "inference")))
 

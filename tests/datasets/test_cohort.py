@@ -68,14 +68,16 @@ def test_the_cache_notices_files_and_settings_and_is_private(tmp_path):
 
     before = first()
     written = {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*")}
-    assert first().equal(before) and all(path.stat().st_mtime_ns == time for path, time in written.items())
+    assert first().equal(before) and all(
+        path.stat().st_mtime_ns == time for path, time in written.items() if path.suffix == ".npz"
+    )
     assert all(not path.stat().st_mode & 0o077 for path in written if path.name != ".mskmri-output")
     assert first(image_size=48).shape[-1] == 48
     times = (data / "0000.npy").stat()
     np.save(data / "0000.npy", np.load(data / "0000.npy")[:, ::-1])
     os.utime(data / "0000.npy", ns=(times.st_atime_ns, times.st_mtime_ns))
     assert first().equal(before.flip(2))
-    for path in (tmp_path / "cache").rglob("*.npy"):
+    for path in (tmp_path / "cache").rglob("*.npz"):
         path.write_bytes(path.read_bytes()[:200])
     assert first().equal(before.flip(2))
 

@@ -188,10 +188,10 @@ def test_a_split_under_any_name_is_kept(folder, name, values):
     ("table", "said"),
     [
         ("a,b\ntrain,test\ntest,train", "several columns that look like a split: a, b"),
-        ("is_test\n0\n1", "--columns split=none"),
+        ("is_train\n0\n1", "--columns split=none"),
         ("phase\ntrain\neval", "'eval' is not one of"),
         ("subset\ntrain\ntest_ext", "'test_ext' is not one of"),
-        ("Test\n0\n1", "--columns split=none"),
+        ("Test\n1\n2", "--columns split=none"),
         ("MRN\n2.02401E+15\n2.02401E+15", "rounded or lost the patient id"),
         ("Hospital Number\n2.02401E15\n17", "rounded or lost the patient id"),
         ("Patient ID (anon)\n########\n17", "rounded or lost the patient id"),

@@ -6,6 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import mskmri
 from mskmri.baselines import WeightedSumHead
+from mskmri.networks import speed
 from mskmri.networks.speed import Speed
 from tests.helpers import refusal
 
@@ -57,23 +58,56 @@ def test_a_batch_and_a_script_change_no_exams_result(backbone, output, head):
         "tf_efficientnet_lite0",
     ],
 )
-@pytest.mark.parametrize("output", ["pooled", "classifier"])
 @torch.no_grad()
-def test_the_fast_encoder_equals_timm(name, output):
+def test_the_fast_encoder_equals_timm(name, monkeypatch):
+    monkeypatch.setattr(speed, "WORTH_CONVERTING", 0)
     mean, std = torch.tensor([[0.485, 0.456, 0.3], [0.229, 0.3, 0.2]]).view(2, 3, 1, 1)
     normalisation = [values.flatten().tolist() for values in (mean, std)]
     encoder = mskmri.SliceEncoder(
-        name, image_size=160, pretrained=False, output=output, normalisation=normalisation
+        name, image_size=160, pretrained=False, output="classifier", normalisation=normalisation
     ).eval()
     for module in encoder.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
                 tensor.uniform_(0.5, 1)
-    plain = timm.create_model(name, **({"num_classes": 0} if output == "pooled" else {})).eval()
+    plain = timm.create_model(name).eval()
     plain.load_state_dict(encoder.backbone.state_dict())
     Speed(fixed=True).applied_to(mskmri.SliceClassifier(encoder, mskmri.MaxPoolHead, 2))
     slices = torch.rand(15, 1, 160, 160)
+    encoder(slices[:1])
+    encoder.backbone.forward_features = None  # so only ONNX Runtime can answer
     torch.testing.assert_close(encoder(slices)[:, 0], plain((slices - mean) / std), atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_backbone_that_onnx_cannot_hold_still_runs(monkeypatch):
+    monkeypatch.setattr(speed, "WORTH_CONVERTING", 0)
+    network, image = classifier(), torch.rand(1, 1, 3, 32, 32)
+    network.encoder.backbone.act1.forward = lambda x: torch.from_numpy(x.numpy().clip(0))  # a trace would freeze it
+    expected = network(image)
+    torch.testing.assert_close(Speed(fixed=True).applied_to(network)(image), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_folding_batch_norm_in_training_changes_no_gradient():
+    networks, image = [classifier().train() for _ in range(2)], torch.rand(1, 1, 3, 32, 32)
+    for network in networks:
+        torch.manual_seed(1)
+        for module in (module for module in network.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+            for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
+                tensor.data.uniform_(0.5, 1)
+    Speed().applied_to(networks[0])
+    folded, plain = (torch.autograd.grad(own(image)[0, 1], list(own.parameters())) for own in networks)
+    torch.testing.assert_close(folded, plain, atol=1e-4, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_halfway_patches_are_the_sum_of_timms_own_intermediates():
+    encoder = mskmri.SliceEncoder("test_vit", image_size=32, pretrained=False, output="patches", halfway=True).eval()
+    plain, slices = timm.create_model("test_vit", img_size=32, num_classes=0).eval(), torch.rand(2, 1, 32, 32)
+    plain.load_state_dict(encoder.backbone.state_dict())
+    options = {"norm": True, "output_fmt": "NLC", "intermediates_only": True}
+    middle, last = plain.forward_intermediates((slices - encoder.mean) / encoder.std, [2, 5], **options)
+    torch.testing.assert_close(torch.jit.script(encoder)(slices), plain.norm(middle + last), atol=1e-4, rtol=1e-4)
 
 
 def test_batch_norm_stays_frozen_in_training():

@@ -30,6 +30,6 @@ def test_a_step_never_waits_for_the_gpu(source, binary_data):
     one_step(trainer, batch)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert one_step(trainer, batch)["loss"].is_cuda
+        assert one_step(trainer, batch)[0]["loss"].is_cuda
     finally:
         torch.cuda.set_sync_debug_mode("default")

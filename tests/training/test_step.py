@@ -1,17 +1,23 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounter
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from mskmri.config.workflows import open_workflow
 from mskmri.networks.speed import Speed
-from tests.helpers import KNEE, SHOULDER, TINY
+from tests.helpers import KNEE, OVERLAYS, SHOULDER, TINY
 
 
-def trainer_for(bundle, data, **overrides):
+def trainer_for(bundle, data, *overlays, **overrides):
     settings = TINY[bundle] | {"image_size": 32, "pretrained": False, "train#handlers": [], "epochs": 1} | overrides
-    parser = open_workflow(bundle, "train", dataset_dir=data, **settings).parser
+    parser = open_workflow(
+        bundle, "train", [OVERLAYS / f"{name}.json" for name in overlays], dataset_dir=data, **settings
+    ).parser
     return parser.get_parsed_content("train#trainer"), parser.get_parsed_content("network")
 
 
@@ -27,6 +33,7 @@ def test_sixteen_accumulated_exams_equal_one_weighted_batch(graded_data, slices_
         SHOULDER,
         graded_data,
         batch_size=16,
+        precision="float32",
         slices_per_pass=slices_per_pass,
         **still,
         **{"loss#class_counts": [12, 1, 5]},
@@ -53,6 +60,39 @@ def test_a_step_reads_no_value_back_from_the_device(bundle, binary_data):
     assert output[0]["loss"].is_meta and all(parameter.grad is not None for parameter in network.parameters())
 
 
+class FakeCard(torch.overrides.TorchFunctionMode):
+    """Whatever is put on a card is fake, and what stays on the CPU keeps its values."""
+
+    def __init__(self):
+        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.backward:  # its engine wants a real card. The test above runs it
+            return None
+        values = tree_leaves([args, kwargs])
+        is_on_card = any(getattr(getattr(own, "device", own), "type", None) == "cuda" for own in values)
+        with self.fake if is_on_card else nullcontext():
+            return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("overlays", [[], ["convnext", "whole_study"]], ids=["own", "study"])
+@pytest.mark.parametrize("bundle", [KNEE, SHOULDER], ids=["knee", "shoulder"])
+def test_a_step_mixes_no_devices(bundle, overlays, binary_data):
+    """Fake CUDA tensors need no card, and raise as real ones do when they meet a tensor on the CPU."""
+    options = {"classes": "a,b", "precision": "float32", "batch_size": 4, "slices_per_pass": 8}
+    trainer, network = trainer_for(bundle, binary_data, *overlays, **options)
+    batch, trainer.state.device = [trainer.data_loader.dataset[i] for i in range(4)], torch.device("cuda", 0)
+    with FakeCard():
+        for module in (*network.modules(), *trainer.loss_function.modules()):
+            for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=trainer.state.device)
+                setattr(module, name, torch.nn.Parameter(fake) if isinstance(tensor, torch.nn.Parameter) else fake)
+        output = one_step(trainer, batch)
+        assert output[0]["loss"].is_cuda
+        with pytest.raises(RuntimeError, match="device"):
+            output[0]["pred"] + torch.ones(2)
+
+
 @pytest.mark.parametrize("bundle", [KNEE, SHOULDER], ids=["knee", "shoulder"])
 def test_bfloat16_autocast_gives_nearly_the_same_loss(bundle, binary_data):
     class Types(TorchDispatchMode):
@@ -62,7 +102,7 @@ def test_bfloat16_autocast_gives_nearly_the_same_loss(bundle, binary_data):
             return func(*args, **(kwargs or {}))
 
     losses, seen = [], set()
-    for precision in (None, "$torch.bfloat16"):
+    for precision in ("float32", "$torch.bfloat16"):
         trainer, _ = trainer_for(bundle, binary_data, classes="a,b", precision=precision, batch_size=4)
         batch = [trainer.data_loader.dataset[i] for i in range(4)]
         with Types():

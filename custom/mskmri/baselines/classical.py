@@ -13,7 +13,7 @@ from torch import nn
 from mskmri import distributed
 from mskmri.errors import UserError
 from mskmri.networks.heads import masked_mean
-from mskmri.training.step import Batch, hand_over, pack
+from mskmri.training.step import Batch, Step, hand_over, pack
 
 _SEEDED = {"random_state": 0}
 CLASSIFIERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -96,10 +96,8 @@ class ClassicalHead(nn.Module):
             return pipeline.fit(self.embeddings.double().cpu().numpy(), self.labels.cpu().numpy())
 
 
-class CollectStep:
-    """An `iteration_update` that hands a `ClassicalHead` the training exams' embeddings, in place of an update."""
-
-    scaler, average = torch.amp.GradScaler(enabled=False), None
+class CollectStep(Step):
+    """Hands a `ClassicalHead` the training exams' embeddings, in place of an update."""
 
     def __init__(self, head: ClassicalHead) -> None:
         if not isinstance(head, ClassicalHead):

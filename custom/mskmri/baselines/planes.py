@@ -94,7 +94,8 @@ class FeatureFusion(_Planes):
         network.head = _MaxOverSlices()
         super().__init__(network, count)
         self.side_by_side = side_by_side
-        self.head = MaxPoolHead(network.encoder.out_features * (count if side_by_side else 1), self.num_classes)
+        width = network.encoder.out_features * (count if side_by_side else 1)
+        self.head = MaxPoolHead(width, self.num_classes)
 
     def scores(self, maps: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
         features = self._outputs(maps, lengths)

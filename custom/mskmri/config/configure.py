@@ -26,6 +26,7 @@ from mskmri.files import read_json
 from mskmri.model.building import add_scripts_to_path, component_name, plain, standalone
 from mskmri.model.trained import Model
 
+_CAN_BE_OFF = ("findings", "average_weights", "warm_up", "series_dropout", "stop_below")
 _ELSEWHERE = {
     "preprocessing": "the top-level preprocessing",
     "deterministic_transforms": "the top-level preprocessing",
@@ -112,7 +113,7 @@ def _apply(parser: ConfigParser, given: Mapping[str, Any], own: Mapping[str, Any
         if (
             key in given
             and str(value).lower() in ("null", "none")
-            and (key == "findings" or isinstance(own.get(key), dict | None))
+            and (key in _CAN_BE_OFF or isinstance(own.get(key), dict | None))
         ):
             parser[key] = None
         elif key in SETTINGS:

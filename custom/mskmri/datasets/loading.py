@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from mskmri.console import log
+
 _MAX_WORKERS = 8
+_SHARED_MEMORY, _SHARED_PER_WORKER = Path("/dev/shm"), 256 * 2**20
 
 
 def _unchanged(item: Any) -> Any:
@@ -32,7 +37,9 @@ def exam_loader(
     """
     on_gpu = torch.device(device).type == "cuda"
     if num_workers is None:
-        num_workers = spare_workers(len(dataset)) if on_gpu and not getattr(dataset, "embeddings", None) else 0
+        num_workers = (
+            _that_fit(spare_workers(len(dataset))) if on_gpu and not getattr(dataset, "embeddings", None) else 0
+        )
     batching: dict[str, Any] = {"batch_size": None} if batches is None else {"batch_sampler": batches}
     return DataLoader(
         dataset,
@@ -43,6 +50,16 @@ def exam_loader(
         pin_memory=on_gpu,
         generator=torch.Generator(),  # or each epoch would draw from the generator that dropout uses
     )
+
+
+def _that_fit(workers: int) -> int:
+    """Workers hand tensors over in shared memory, of which Docker gives 64 MB."""
+    if not _SHARED_MEMORY.is_dir():
+        return workers
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if (room := shutil.disk_usage(_SHARED_MEMORY).free // _SHARED_PER_WORKER // processes) < workers:
+        log.info(f"Note: shared memory has room for {room} of {workers} loading processes. Give Docker --shm-size 4g.")
+    return min(workers, room)
 
 
 def spare_workers(exams: int) -> int:

@@ -12,6 +12,7 @@ from monai.inferers import SimpleInferer
 from mskmri.config.settings import EVALUATE, Settings
 from mskmri.datasets.prepared import Facts, PreparedExam, Refusal
 from mskmri.datasets.records import Record
+from mskmri.devices import exact_float32
 from mskmri.errors import Cause, NotAccepted, UserError
 from mskmri.inference.explain.explainer import Explained, Explainer, Explanation
 from mskmri.inference.runtime import runnable
@@ -134,7 +135,7 @@ class Predictor:
         return result, exam
 
     def _run(self, exam: PreparedExam, explain: Collection[str]) -> tuple[torch.Tensor, list[float], Explained]:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 moves the third decimal
+        with exact_float32():
             is_one_pass = explain and self.explainer.network is self.network
             (logits, distances), explained = self.explainer(exam, explain) if is_one_pass else (self._infer(exam), {})
         return logits[0].cpu(), distances.tolist(), explained

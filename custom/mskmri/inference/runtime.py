@@ -14,21 +14,18 @@ import torch
 from torch import nn
 
 from mskmri.errors import UserError
+from mskmri.files import state_of
 from mskmri.model.description import Description
 from mskmri.model.trained import Model, check_bundle
+from mskmri.networks.onnx_runtime import open_session, session_options
 from mskmri.networks.speed import Speed
 
 DESCRIPTION = "model.json"  # its name inside an exported file
 
 
 @lru_cache(maxsize=1)  # the description is read from a session, and the network is wanted right after it
-def _session(path: Path, _changed: int) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the next exam's reader
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+def _session(path: Path, _state: tuple) -> Any:
+    return open_session(path, session_options(torch.get_num_threads()))
 
 
 class OnnxNetwork(nn.Module):
@@ -36,7 +33,7 @@ class OnnxNetwork(nn.Module):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self.session = _session(path.resolve(), path.stat().st_ctime_ns)
+        self.session = _session(path.resolve(), state_of(path))
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self.assess(*inputs)[0]

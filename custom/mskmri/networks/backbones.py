@@ -86,3 +86,24 @@ class ClassTokenBlock(nn.Module):
         read = self.attn.proj_drop(self.attn.proj(self.attn.norm(read.transpose(1, 2).flatten(2))))
         x = x[:, :1] + self.drop_path1(self.ls1(read))
         return x + self.drop_path2(self.ls2(self.mlp(self.norm2(x))))
+
+
+class HalfwayBlocks(nn.Sequential):
+    """A ViT's blocks, whose output gains that of the block halfway through, which still holds fine texture."""
+
+    def __init__(self, *blocks: nn.Module) -> None:
+        super().__init__(*blocks)
+        self.middle = len(self) // 2
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        halfway, done = x, 0
+        for block in self:
+            x, done = block(x), done + 1
+            if done == self.middle:
+                halfway = x
+        return _standardised(x) + _standardised(halfway)
+
+
+def _standardised(tokens: torch.Tensor) -> torch.Tensor:
+    centred = tokens - tokens.mean(dim=-1, keepdim=True)
+    return centred * (centred.square().mean(dim=-1, keepdim=True) + 1e-6).rsqrt()

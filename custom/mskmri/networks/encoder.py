@@ -6,11 +6,12 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mskmri.errors import UserError
-from mskmri.networks.backbones import ClassTokenBlock, centre_classifier, create_backbone
+from mskmri.networks.backbones import ClassTokenBlock, HalfwayBlocks, centre_classifier, create_backbone
 
 OUTPUTS = ("pooled", "classifier", "patches")
 
@@ -30,6 +31,7 @@ class SliceEncoder(nn.Module):
         normalisation: (mean, std), each with a value for every channel, in place of the weights' own.
         freeze: train nothing in the backbone.
         freeze_norm: keep BatchNorm's pretrained statistics. Otherwise each exam is normalised by its own.
+        halfway: a ViT's patches also hold what its middle block saw. It changes no other backbone or output.
     """
 
     mean: torch.Tensor
@@ -45,6 +47,7 @@ class SliceEncoder(nn.Module):
         normalisation: Sequence[Sequence[float]] | None = None,
         freeze: bool = False,
         freeze_norm: bool = True,
+        halfway: bool = False,
     ) -> None:
         super().__init__()
         if output not in OUTPUTS:
@@ -67,6 +70,8 @@ class SliceEncoder(nn.Module):
         self.channels_last = getattr(self.backbone, "output_fmt", "") == "NHWC"
         if not self.patches and ClassTokenBlock.fits(self.backbone):
             self.backbone.blocks[-1] = ClassTokenBlock(self.backbone.blocks[-1])
+        if halfway and self.patches and type(self.backbone) is VisionTransformer:
+            self.backbone.blocks = HalfwayBlocks(*self.backbone.blocks)
         self.backbone.requires_grad_(not freeze)
         for parameter in self.backbone.parameters():
             if parameter.dim() == 4:

@@ -53,21 +53,48 @@ class MILMeanPoolHead(nn.Module):
         return self.mlp(masked_mean(features, mask))
 
 
+class RunningCentre(nn.Module):
+    """Subtracts a running mean of the training exams' features, which the training step `update`s.
+
+    What all exams share then cannot push them all into one class. Once trained, it is only a bias of the next layer.
+    """
+
+    mean: torch.Tensor
+    seen: torch.Tensor  # since the last update: the sum of the features, then their count
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("seen", torch.zeros(features + 1), persistent=False)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        if self.training:
+            self.seen += F.pad(features.detach().float(), (0, 1), value=1.0).sum(dim=0)
+        return features - self.mean
+
+    @torch.jit.unused
+    def update(self, weight: float) -> None:
+        self.mean.lerp_(self.seen[:-1] / self.seen[-1].clamp(min=1), weight)
+        self.seen.zero_()
+
+
 class MaxPoolHead(nn.Module):
     """The maximum over slices, then a linear layer that starts at zero: the knee paper's head.
 
     With `one_logit` the first class's logit stays zero, so that two classes have a sigmoid's single output.
+    With `centred`, a `RunningCentre` comes before the linear layer.
     """
 
-    def __init__(self, in_features: int, num_classes: int, one_logit: bool = False) -> None:
+    def __init__(self, in_features: int, num_classes: int, one_logit: bool = False, centred: bool = False) -> None:
         super().__init__()
         self.one_logit = one_logit
+        self.centre = RunningCentre(in_features) if centred else nn.Identity()
         self.linear = nn.Linear(in_features, num_classes - one_logit)
         nn.init.zeros_(self.linear.weight)
         nn.init.zeros_(self.linear.bias)
 
     def forward(self, features: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        logits = self.linear(without_padding(features, mask, float("-inf")).amax(dim=1))
+        logits = self.linear(self.centre(without_padding(features, mask, float("-inf")).amax(dim=1)))
         return torch.cat([torch.zeros_like(logits[:, :1]), logits], dim=1) if self.one_logit else logits
 
 

@@ -1,9 +1,8 @@
-"""How a network's encoders are run: in chunks, recomputed, compiled or on faster kernels. The results stay the same."""
+"""How a network's encoders are run: in chunks, recomputed, compiled or in ONNX Runtime. The results stay the same."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +12,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from mskmri.networks.classifier import ExamClassifier
-from mskmri.networks.cpu import LinearAsConvolution, PreparedConvolutions, fold_batch_norms
 from mskmri.networks.encoder import SliceEncoder
+from mskmri.networks.folding import fold_batch_norms, fold_while_training
+from mskmri.networks.onnx_runtime import converted
 
 _PIXELS_PER_THREAD = 160_000  # a chunk of this size stays in the processor's cache
+_TIMES_IN_16_BITS = 4  # there each chunk also costs a copy of the weights
+WORTH_CONVERTING = 10**6  # parameters
 _GPU_CHUNK = 128
 _CPU_ACTIVATION_BYTES = 4 * 2**30
 _GPU_ACTIVATION_SHARE = 0.5  # of the card; the rest is for weights, optimiser state and workspace
@@ -34,7 +36,7 @@ class Speed:
 
     Args:
         compile: `torch.compile` the backbone once for every slice count: True, or its options.
-        fixed: give up training, and loading other weights, for faster convolutions.
+        fixed: the weights will not change, so on a CPU the backbone can run in ONNX Runtime, as a frozen one does.
         recompute_above: in training, more slices than this are recomputed in the backward pass, a chunk at a time.
     """
 
@@ -45,13 +47,28 @@ class Speed:
     def applied_to(self, network: ExamClassifier) -> ExamClassifier:
         for encoder in network.encoders():
             run = self._compiled(encoder.maps) if self.compile else encoder.maps
-            kernels: Any = LinearAsConvolution() if encoder.has_tokens else None
+            features = partial(self._in_chunks, encoder, run)
             if self.fixed:
-                first = fold_batch_norms(encoder.eval().requires_grad_(False).backbone)
-                if kernels is None and PreparedConvolutions.is_available() and encoder.mean.is_cpu:
-                    kernels = PreparedConvolutions(first, encoder.mean, encoder.std)
-            encoder.features = partial(self._in_chunks, encoder, run, kernels)  # type: ignore[method-assign]
+                fold_batch_norms(encoder.eval().requires_grad_(False).backbone)
+            elif encoder.freeze_norm and not (encoder.freeze or self.compile) and encoder.mean.is_cpu:
+                fold_while_training(encoder.backbone)
+            is_large = sum(parameter.numel() for parameter in encoder.parameters()) >= WORTH_CONVERTING
+            if is_large and not self.compile:
+                features = partial(self._converted_if_possible, encoder, {}, features)
+            encoder.features = features  # type: ignore[method-assign]
         return network
+
+    def _converted_if_possible(
+        self, encoder: SliceEncoder, graphs: dict, otherwise: Callable, slices: torch.Tensor
+    ) -> torch.Tensor:
+        """Heatmaps look inside the backbone through hooks, which only PyTorch can serve."""
+        if not (self.fixed or encoder.freeze) or not slices.is_cpu or torch.is_autocast_enabled("cpu"):
+            return otherwise(slices)
+        if slices.requires_grad or any(module._forward_hooks for module in encoder.backbone.modules()):
+            return otherwise(slices)
+        if (size := slices.shape[2:]) not in graphs:
+            graphs[size] = converted(encoder, slices[len(slices) // 2][None].contiguous())
+        return (graphs[size] or otherwise)(slices)
 
     def _compiled(self, run: Callable) -> Callable:
         compiled = torch.compile(run, **(self.compile if isinstance(self.compile, dict) else {}))
@@ -63,19 +80,18 @@ class Speed:
 
         return for_any_count
 
-    def _in_chunks(self, encoder: SliceEncoder, run: Callable, kernels: Any, slices: torch.Tensor) -> torch.Tensor:
+    def _in_chunks(self, encoder: SliceEncoder, run: Callable, slices: torch.Tensor) -> torch.Tensor:
         if encoder.training and not encoder.freeze_norm and uses_exam_statistics(encoder):
             return run(slices)
-        learning, on_cpu = encoder.training and torch.is_grad_enabled(), slices.is_cpu and not self.compile
+        learning = encoder.training and torch.is_grad_enabled()
         size = len(slices) if learning else _GPU_CHUNK
-        if on_cpu:
-            size = max(1, _PIXELS_PER_THREAD * torch.get_num_threads() // slices[0].numel())
+        if slices.is_cpu and not self.compile:
+            pixels = _PIXELS_PER_THREAD * (_TIMES_IN_16_BITS if torch.is_autocast_enabled("cpu") else 1)
+            size = max(1, pixels * torch.get_num_threads() // slices[0].numel())
         if learning and 0 < self.recompute_above < len(slices):
             chunks = slices.split(min(size, self.recompute_above))
             return torch.cat([checkpoint(run, chunk, use_reentrant=False) for chunk in chunks])
-        has_gradient = learning or (isinstance(kernels, PreparedConvolutions) and torch.is_grad_enabled())
-        with kernels if kernels and on_cpu and not has_gradient else nullcontext():
-            return torch.cat([run(chunk) for chunk in slices.tensor_split(-(-len(slices) // size))])
+        return torch.cat([run(chunk) for chunk in slices.tensor_split(-(-len(slices) // size))])
 
 
 class _ChunkedEncoder(SliceEncoder):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,22 +11,10 @@ from monai.data import Dataset
 from monai.transforms import Compose, MapTransform, Transform
 
 from mskmri import distributed
-from mskmri.console import progress
-from mskmri.datasets.cache import Entry, ExamCache, load_array, save_array
+from mskmri.datasets.cache import Entry, ExamCache
 from mskmri.errors import UserError
-from mskmri.files import digest
 from mskmri.model.building import steps_of
-from mskmri.networks.classifier import ExamClassifier
-
-
-def frozen_digest(network: ExamClassifier) -> str:
-    """A hash of the frozen backbones, which neither a checkpoint nor an embedding holds."""
-    weights = hashlib.sha256()
-    for encoder in filter(lambda encoder: encoder.freeze, network.encoders()):
-        weights.update(repr(encoder).encode())
-        for tensor in encoder.state_dict().values():
-            weights.update(tensor.cpu().contiguous().numpy().tobytes())
-    return weights.hexdigest()
+from mskmri.training.embeddings import EmbeddingCache
 
 
 class CachedExams(Dataset):
@@ -54,31 +40,6 @@ class CachedExams(Dataset):
         if self.embeddings:
             return item | {"maps": self.embeddings.maps(entry)}
         return item | {"image": self.cache.pixels(entry)}
-
-
-class EmbeddingCache:
-    """A frozen backbone's feature maps, kept beside the exams until they or the weights (`key`) change."""
-
-    def __init__(self, cache: ExamCache, network: ExamClassifier, key: str) -> None:
-        self.cache, self.network, self.key = cache, network, key
-
-    def fill(self, entries: Sequence[Entry]) -> None:
-        for share in (entries[distributed.rank() :: distributed.world_size()], entries):
-            for entry in progress([entry for entry in share if not self._path(entry).exists()], "Embedding exams"):
-                self.maps(entry)
-            distributed.gather(None)  # what is still missing after this lies on another machine
-
-    def maps(self, entry: Entry) -> torch.Tensor:
-        if (stored := load_array(self._path(entry))) is None:
-            slices = self.cache.pixels(entry).transpose(0, 1).to(self.network.device).float()
-            with torch.no_grad():
-                maps = self.network.features(slices, torch.tensor([entry.facts.lengths]))
-            stored = maps.permute(0, 2, 3, 1).contiguous().float().cpu()
-            save_array(self._path(entry), stored.numpy())
-        return stored.permute(0, 3, 1, 2)
-
-    def _path(self, entry: Entry) -> Path:
-        return self.cache.folder / f"{digest(self.key, entry.name)}.npy"
 
 
 class ExamBatches:

@@ -20,13 +20,15 @@ from mskmri.datasets.findings import Labels, findings_of, output_names
 from mskmri.datasets.layouts import list_dataset
 from mskmri.datasets.loading import exam_loader
 from mskmri.errors import UserError
+from mskmri.files import remove_scratch
 from mskmri.model import store
 from mskmri.model.building import require_repeatable
 from mskmri.model.decision import operating_points
 from mskmri.model.trained import Model
 from mskmri.networks.classifier import ExamClassifier, ModuleClassifier, for_findings
 from mskmri.networks.speed import Speed
-from mskmri.training.data import Augmentation, CachedExams, EmbeddingCache, ExamBatches, frozen_digest
+from mskmri.training.data import Augmentation, CachedExams, ExamBatches
+from mskmri.training.embeddings import EmbeddingCache, frozen_digest
 from mskmri.training.step import Scores
 
 _VALIDATION_BATCH = 8
@@ -63,7 +65,7 @@ class TrainingJob:
     def audit(self) -> Cohort:
         """The cohort, with whatever problems it has."""
         settings = self.settings
-        cache = ExamCache(self.preprocessing, settings.declared("preprocessing"), settings.cache_dir)
+        cache = ExamCache(self.preprocessing, settings.declared("preprocessing"), settings.cache_dir, self.is_embedded)
         earlier = self.earlier.splits() if self.earlier else {}
         splitting: dict[str, Any] = {"seed": settings.seed, "shares": settings.split_shares, "earlier": earlier}
         return Cohort(
@@ -109,7 +111,7 @@ class TrainingJob:
 
     def dataset(self, cohort: Cohort, split: str) -> CachedExams:
         if self.embeddings:
-            self.embeddings.fill(cohort.part(split))
+            self.embeddings.fill(cohort.part(split), keep_pixels=split == "val")  # for the final, exact scores
         return CachedExams(cohort.part(split), cohort.cache, self.embeddings)
 
     def loader(self, dataset: Any, *, shuffle: bool) -> torch.utils.data.DataLoader:
@@ -134,6 +136,7 @@ class TrainingJob:
 
     def _choose_folder(self) -> Path:
         store.require_room(self.target, self.source)
+        remove_scratch(self.target, "models/.*", "runs/*/.*")
         runs = [path for path in self.target.glob("runs/*") if re.fullmatch(r"\d{8}-\d{6}-\d{6}", path.name)]
         folder = max(runs) if self.settings.resume and runs else self.target / "runs" / store.stamp()
         folder.mkdir(parents=True, exist_ok=True)

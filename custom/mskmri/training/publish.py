@@ -14,6 +14,7 @@ from mskmri.console import command, progress, workflow_command
 from mskmri.datasets.cache import Entry
 from mskmri.datasets.records import LEFT_OUT, SPLITS, Record
 from mskmri.datasets.shortcuts import Shortcuts
+from mskmri.devices import exact_float32
 from mskmri.errors import Cause
 from mskmri.files import file_sha256, read_json, shipped
 from mskmri.model import store
@@ -45,7 +46,8 @@ def finish(job: TrainingJob, scores: torch.Tensor, epochs: Sequence[torch.Tensor
     cohort, network, val = job.audit, job.network.eval(), job.audit.part("val")
     labels, sizes, findings = as_tensor([entry.record.labels for entry in val]), network.sizes, []
     tried = torch.stack([network.combine(scores.to(network.device)).cpu(), *epochs])
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    job.speed.fixed = True
+    with exact_float32():
         logits = _final_logits(job, scores, labels)
         training.unfamiliarity = _fit_familiarity(job)
     for i, (own, classes, rows) in enumerate(known(torch.cat([logits[None], tried]), labels, sizes)):
@@ -75,14 +77,14 @@ def _inputs(job: TrainingJob, entry: Entry) -> tuple[torch.Tensor, torch.Tensor,
     """Slices, their feature maps, and the lengths."""
     device, lengths = job.network.device, torch.tensor([entry.facts.lengths])
     slices = job.audit.cache.pixels(entry).transpose(0, 1).to(device).float()
-    maps = job.embeddings.maps(entry).to(device) if job.embeddings else job.network.features(slices, lengths)
-    return slices, maps, lengths
+    return slices, job.network.features(slices, lengths), lengths
 
 
 def _final_logits(job: TrainingJob, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """Of the validation exams, as inference would give them before calibration."""
     network = job.network
-    if network.flips or job.settings.precision or network.device.type == "cuda":  # validation had no flips, fewer bits
+    had_fewer_bits = job.embeddings or job.settings.precision or network.device.type == "cuda"
+    if network.flips or had_fewer_bits:
         scores = torch.cat([network.averaged_scores(*_inputs(job, entry)) for entry in job.audit.part("val")])
     network.fit_combination(scores.cpu(), labels[:, 0].round().long())
     return network.combine(scores.to(network.device)).cpu()
@@ -91,7 +93,8 @@ def _final_logits(job: TrainingJob, scores: torch.Tensor, labels: torch.Tensor) 
 def _fit_familiarity(job: TrainingJob) -> float:
     entries = job.audit.part("train") + job.audit.part("val")
     entries = entries[:: -(-len(entries) // _MOST_FOR_FAMILIARITY)]
-    rows = [summaries(*_inputs(job, entry)) for entry in progress(entries, "Learning what is familiar")]
+    summarise = job.embeddings.summaries if job.embeddings else lambda entry: summaries(*_inputs(job, entry))
+    rows = list(map(summarise, progress(entries, "Learning what is familiar")))
     patients = [entry.group for entry in entries for _ in entry.facts.lengths]
     familiarity, typical = fit_familiarity([torch.cat(view).cpu() for view in zip(*rows, strict=True)], patients)
     job.network.familiarity = familiarity.to(job.network.device)

@@ -25,9 +25,10 @@ from mskmri.model.description import Training
 from mskmri.model.trained import Model
 from mskmri.training import publish
 from mskmri.training.job import TrainingJob
-from mskmri.training.step import PackedStep
+from mskmri.training.step import Step
 from mskmri.training.validation import Validation
 
+_FINISHED = ".finished"
 _CHECK_EVERY = 50  # updates between looks at the loss, where a look makes a GPU or another process wait
 
 
@@ -40,7 +41,7 @@ class Run:
     def __init__(
         self,
         job: TrainingJob,
-        step: PackedStep,
+        step: Step,
         validator: SupervisedEvaluator,
         validation: Validation,
         lr_scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
@@ -104,6 +105,7 @@ class Run:
 
     def _start_epoch(self, engine: SupervisedTrainer) -> None:
         self.job.batches.start(engine.state.epoch)
+        self.step.begin_epoch(engine, self.history[-1] if self.history else None)
         self._began, self._loss, self._exams = time.monotonic(), torch.zeros((), device=engine.state.device), 0
         self._learning_rate = engine.optimizer.param_groups[0]["lr"]
         self._bar = progress(None, _title(engine), total=engine.state.epoch_length, unit="update")
@@ -131,6 +133,7 @@ class Run:
         self._bar.close()
         epoch, scores = engine.state.epoch, {"train_loss": self._mean_loss()}
         self.history.append(row := {"epoch": epoch, **scores, "learning_rate": self._learning_rate})
+        row |= self.step.notes(engine)
         self._stop_if_done(engine)
         if epoch == engine.state.max_epochs and self.validator.state.epoch != epoch:
             self.validator.run(epoch)
@@ -146,6 +149,7 @@ class Run:
         self._checkpoint(engine, row)
         engine.state.metrics |= scores | {"learning_rate": self._learning_rate}
         figures = "  ".join(f"{key} {value:.4f}" for key, value in scores.items())
+        figures += "  (by cross-entropy)" if self.step.starter else ""
         best = "  best" if epoch == self.best_epoch else ""
         log.info(f"{_title(engine)}  {figures}  {row['seconds']:.0f} s, {self._time_left(engine)} left{best}")
 
@@ -183,12 +187,21 @@ class Run:
 
     def _complete(self) -> None:
         model, bundle = distributed.on_first_process(lambda: self._save(may_replace=True))
+        distributed.on_first_process(self._retire_earlier_runs)
         log.info(publish.closing_message(self.job, model, bundle))
         if bundle != self.job.target:
             raise UserError(
                 f"the new model is unproven, so the one in {self.job.target} is unchanged. The new one is in "
                 f"{bundle}. To have it replace the other, repeat the command with --resume true --accept unproven."
             )
+
+    def _retire_earlier_runs(self) -> None:
+        """Only the newest run can be resumed. One that never finished keeps its files, which no model holds."""
+        (self.job.folder / _FINISHED).touch()
+        for folder in (mark.parent for mark in self.job.folder.parent.glob(f"*/{_FINISHED}")):
+            if folder.name < self.job.folder.name:
+                for checkpoint in [*folder.glob("last.pt"), *folder.glob("best-[0-9]*.pt")]:
+                    checkpoint.unlink(missing_ok=True)
 
     def _diverge(self, engine: SupervisedTrainer) -> None:
         has_model = distributed.on_first_process((self.job.target / "models/model.pt").exists)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,13 +12,19 @@ from monai.data import MetaTensor
 from monai.engines import IterationEvents, SupervisedTrainer, Workflow
 from torch import nn
 
-from mskmri.networks.classifier import ExamClassifier
+from mskmri import distributed
+from mskmri.devices import autocast
+from mskmri.networks.classifier import ExamClassifier, ModuleClassifier
+from mskmri.networks.heads import RunningCentre
 from mskmri.networks.speed import slices_that_fit, uses_exam_statistics
 from mskmri.training.average import WeightAverage
 from mskmri.training.findings import FindingsLoss, as_classes, as_tensor
 
 if TYPE_CHECKING:
     from mskmri.training.job import TrainingJob
+
+_STUCK_ABOVE = 0.75  # of the loss of guessing
+_CENTRE_WEIGHT = 0.03  # of each exam
 
 Batch = Sequence[dict[str, Any]]
 
@@ -35,7 +41,11 @@ class Scores(nn.Module):
         self.network, self.embedded = network, embedded
 
     def forward(self, packed: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        return self.network.scores(packed if self.embedded else self.network.features(packed, lengths), lengths)
+        maps = packed if self.embedded else self.network.features(packed, lengths)
+        if isinstance(self.network, ModuleClassifier) or maps.is_meta:
+            return self.network.scores(maps, lengths)
+        with torch.autocast(maps.device.type, enabled=False):  # a head costs little, and 16 bits would tie its scores
+            return self.network.scores(maps.float(), lengths)
 
 
 def parameter_groups(network: ExamClassifier, learning_rate: float, backbone_factor: float = 1.0) -> list[dict]:
@@ -46,17 +56,6 @@ def parameter_groups(network: ExamClassifier, learning_rate: float, backbone_fac
         {"params": [p for p in trainable if id(p) not in inside], "lr": learning_rate},
         {"params": [p for p in trainable if id(p) in inside], "lr": learning_rate * backbone_factor},
     ]
-
-
-def mixed_precision(device: torch.device | str) -> torch.dtype | None:
-    """bfloat16 on a card that has it, float16 on an older one, and none on a CPU."""
-    if torch.device(device).type != "cuda":
-        return None
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
-
-def autocast(device: torch.device, precision: torch.dtype | None) -> Any:
-    return nullcontext() if precision in (None, torch.float32) else torch.autocast(device.type, precision)
 
 
 def pack(batch: Batch, device: torch.device, augment: Callable | None = None) -> tuple[torch.Tensor, ...]:
@@ -89,7 +88,22 @@ def hand_over(engine: Workflow, batch: Batch, logits: torch.Tensor, labels: torc
     return engine.state.output
 
 
-class PackedStep:
+class Step:
+    """What `Run` needs of an `iteration_update`, with nothing to keep or to say."""
+
+    scaler = torch.amp.GradScaler(enabled=False)
+    average: WeightAverage | None = None
+    starter: FindingsLoss | None = None  # followed in place of the loss during this epoch
+
+    def begin_epoch(self, engine: SupervisedTrainer, last: Mapping[str, float] | None) -> None:
+        """`last` is the history's latest row."""
+
+    def notes(self, engine: SupervisedTrainer) -> dict[str, float]:
+        """For the history of the epoch that has just ended."""
+        return {}
+
+
+class PackedStep(Step):
     """An `iteration_update` that makes one update from one batch, in as many passes as memory calls for.
 
     Every exam counts the same however the batch is divided, also in a short last batch. Nothing here waits for the
@@ -101,8 +115,21 @@ class PackedStep:
         self.scaler = torch.amp.GradScaler(enabled=self.precision == torch.float16)
         self.loss: FindingsLoss | None = None
 
+    def begin_epoch(self, engine: SupervisedTrainer, last: Mapping[str, float] | None) -> None:
+        """A loss gives way to its `starter` in the first epoch, and after any that did little better than guess."""
+        starter = getattr(engine.loss_function, "starter", None)
+        is_stuck = starter and (last is None or last["train_loss"] > _STUCK_ABOVE * last["loss_of_guessing"])
+        self.starter = FindingsLoss(starter, self.job.network.sizes, engine.state.device) if is_stuck else None
+
+    def notes(self, engine: SupervisedTrainer) -> dict[str, float]:
+        if not (self.loss and getattr(engine.loss_function, "starter", None)):
+            return {}
+        labels = as_tensor([entry.record.labels for entry in self.job.audit.part("train")])
+        guessing = self.loss(torch.zeros(len(labels), *self._shape, device=engine.state.device), labels).item()
+        return {"loss_of_guessing": guessing, "followed_cross_entropy": int(self.starter is not None)}
+
     @cached_property
-    def average(self) -> WeightAverage | None:
+    def average(self) -> WeightAverage | None:  # type: ignore[override]
         decay = self.job.settings.average_weights
         return WeightAverage(self.job.network, decay) if decay else None
 
@@ -133,15 +160,25 @@ class PackedStep:
             with getattr(engine.network, "no_sync", nullcontext)() if exams is not passes[-1] else nullcontext():
                 with autocast(device, self.precision):
                     scores = engine.inferer(packed, engine.network, lengths).float()
-                loss = self.loss(scores, labels) * len(exams)
-                self.scaler.scale(loss * weight).backward()
+                loss, self._shape = self.loss(scores, labels) * len(exams), scores.shape[1:]
+                followed = self.starter(scores, labels) * len(exams) if self.starter else loss
+                self.scaler.scale(followed * weight).backward()
             results.append((network.combine(scores.detach()), labels, loss.detach()[None]))
         engine.fire_event(IterationEvents.BACKWARD_COMPLETED)
         with self._warming_up(engine):
             self.scaler.step(engine.optimizer)
         self.scaler.update()
+        self._recentre(engine.state.iteration, counts=weight > 0)
         logits, labels, losses = map(torch.cat, zip(*results, strict=True))
         return hand_over(engine, batch, logits, labels, loss=losses.sum() / len(batch), counts=weight > 0)
+
+    def _recentre(self, iteration: int, counts: bool) -> None:
+        """Once for each update, over all its passes and processes."""
+        weight = max(1 / iteration, 1 - (1 - _CENTRE_WEIGHT) ** self.job.batches.batch_size)
+        for module in self.job.network.modules():
+            if isinstance(module, RunningCentre):
+                distributed.summed(module.seen.mul_(counts))
+                module.update(weight)
 
     @contextmanager
     def _warming_up(self, engine: SupervisedTrainer) -> Iterator[None]:

@@ -10,8 +10,9 @@ from ignite.engine import Engine, Events
 from monai.engines import SupervisedEvaluator
 
 from mskmri import distributed
+from mskmri.devices import autocast
 from mskmri.training.findings import FindingsLoss, mean_auc
-from mskmri.training.step import Batch, Scores, autocast, hand_over, pack
+from mskmri.training.step import Batch, Scores, hand_over, pack
 
 _RUNAWAY = 1e8  # the penalty loss stays finite however far the logits have gone
 

@@ -81,7 +81,6 @@ def test_from_an_unlabelled_folder_to_a_trained_model(browser, tmp_path):
         expect(page.locator("#opinion")).to_contain_text("ACL tear: ", timeout=60_000)
         page.get_by_label("Amplify").check()
         assert picture(viewer) != before
-        page.screenshot(path="/tmp/review.png")
         with page.expect_download() as download:
             page.get_by_role("link", name="Export the labels").click()
         download.value.save_as(table := tmp_path / "export/labels.csv")

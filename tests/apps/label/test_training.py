@@ -140,7 +140,7 @@ def test_a_proven_model_that_is_worse_does_not_serve(knee, tmp_path):
     records = [Record(f"{i}", data / f"{i:04d}.npy", [i % 2]) for i in range(8)]
     swapped = [replace(record, labels=[1 - record.label]) for record in records]
     other = write_arrays(tmp_path / "other", [0, 1] * 16, ["train"] * 16 + ["val"] * 16, seed=9)
-    inverse = Model.in_bundle(train(KNEE, other, tmp_path / "bundle", epochs=3, label_map="0=torn,1=intact"))
+    inverse = Model.in_bundle(train(KNEE, other, tmp_path / "bundle", epochs=10, label_map="0=torn,1=intact"))
     assert inverse.finding.is_proven and not judge(inverse, Model.in_bundle(knee), records)[0]
     assert judge(inverse, Model.in_bundle(knee), swapped)[0]
     known = [Record(f"{i}", other / f"{i:04d}.npy", [i % 2]) for i in range(8)]

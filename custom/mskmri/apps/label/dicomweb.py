@@ -17,8 +17,10 @@ from pydicom import Dataset
 
 from mskmri.apps.label.sources import Exam, Memory, each_side, sides_in
 from mskmri.datasets.records import Record
+from mskmri.datasets.upkeep import DOWNLOADS
 from mskmri.errors import UserError
 from mskmri.files import digest
+from mskmri.outputs import cache_folder
 
 _FIELDS = ["StudyDate", "ModalitiesInStudy", "NumberOfStudyRelatedInstances"]
 _SECONDS = 120
@@ -37,7 +39,7 @@ class DicomWebSource:
         self.client = DICOMwebClient(self.name, session=self.session, timeout=_SECONDS)
         self.client.set_http_retry_params(max_attempts=2)
         self.labels_dir = platformdirs.user_data_path("mskmri") / "labels" / digest(self.name)
-        self.downloads = platformdirs.user_cache_path("mskmri") / "dicomweb"
+        self.downloads = cache_folder(None) / DOWNLOADS
         self._studies: Studies = {}
         self.table = None
 

@@ -16,7 +16,7 @@ import numpy as np
 from mskmri.datasets.prepared import Refusal
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError
-from mskmri.files import digest, replacing
+from mskmri.files import digest, replacing, state_of
 from mskmri.io import geometry
 from mskmri.io.study import every_series
 from mskmri.io.volume import Volume
@@ -30,7 +30,7 @@ _KEPT = 4  # studies
 
 
 def _state(record: Record) -> list:
-    return [record.side, *((file, file.stat().st_ctime_ns) for file in record.files or files_in(record.image))]
+    return [record.side, *((file, state_of(file)) for file in record.files or files_in(record.image))]
 
 
 def chosen_series(record: Record, models: Sequence[Model]) -> Path:

@@ -14,7 +14,7 @@ from typing import Any
 from mskmri.datasets.layouts import find_table, holds_labels, list_dataset, list_unlabelled
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError
-from mskmri.files import digest, file_sha256, read_json, write_json
+from mskmri.files import digest, file_sha256, read_json, state_of, write_json
 from mskmri.io.dicom.index import open_index
 from mskmri.io.discovery import Found, find_exams
 from mskmri.io.exam import sides_of_exam
@@ -137,7 +137,7 @@ class FolderSource:
                 files = sorted(
                     path for path in record.image.parent.iterdir() if path.stem.startswith(record.image.stem)
                 )
-            state = [(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
+            state = [(file, state_of(file)) for file in files]
             return memory.recall(digest(state), learn) if files else [digest(exam.name)]
         except (OSError, UserError):  # it cannot be read, so it has no content to go by
             return [digest(exam.study if record.study_uid else exam.name)]

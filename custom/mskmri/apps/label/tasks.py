@@ -23,6 +23,7 @@ from mskmri.apps.label.pictures import as_displayed, write_plain
 from mskmri.datasets.findings import output_names
 from mskmri.datasets.records import Record
 from mskmri.errors import Cause, UserError
+from mskmri.files import state_of
 from mskmri.inference.explain.explainer import Explanation
 from mskmri.inference.predict import Prediction
 from mskmri.inference.runtime import bundle_and_file, open_model
@@ -52,8 +53,8 @@ class LiveBundle:
         self._stamp, self._lock = self._written(), threading.RLock()
         self._served: LoadedModel | None = None
 
-    def _written(self) -> int:
-        return path.stat().st_ctime_ns if (path := self.folder / "models/model.json").exists() else 0
+    def _written(self) -> tuple:
+        return state_of(path) if (path := self.folder / "models/model.json").exists() else ()
 
     @property
     def model(self) -> Model:
@@ -116,9 +117,10 @@ class Classify(InferTask):
         explanation = _shown(prediction, request.get("finding"), request.get("heatmap_series"))
         suffix = request["result_extension"] if request.get("result_extension") in (".nii", ".nrrd") else ".nii.gz"
         with tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as file:  # the server deletes it when sent
-            self._write(Path(file.name), explanation, request)
+            path = Path(file.name)
+        self._write(path, explanation, request)
         answer |= {"label_names": self.labels, "relevance": explanation.relevance.tolist()}
-        return file.name, answer | {"heatmap_series": explanation.exam.facts.series}
+        return str(path), answer | {"heatmap_series": explanation.exam.facts.series}
 
     def _write(self, path: Path, explanation: Explanation, request: Mapping[str, Any]) -> None:
         """In bands or, for our page, as the series is displayed."""

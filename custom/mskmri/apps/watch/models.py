@@ -11,6 +11,7 @@ import numpy as np
 from mskmri.apps.watch.audit import Audit, Kind
 from mskmri.console import log
 from mskmri.errors import user_error_behind
+from mskmri.files import state_of
 from mskmri.interface import load
 from mskmri.model.description import Finding
 
@@ -27,7 +28,7 @@ class Slot:
         stamps = []
         for file in (self.path, self.path / "models/model.json", self.path / "models/model.pt"):
             with suppress(OSError):
-                stamps += [(file.resolve(), file.stat().st_ctime_ns)] * file.is_file()
+                stamps += [(file.resolve(), state_of(file))] * file.is_file()
         return stamps
 
     def _load(self) -> None:

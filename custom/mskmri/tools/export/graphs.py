@@ -18,10 +18,10 @@ from mskmri.errors import UserError
 from mskmri.inference.runtime import DESCRIPTION, runnable
 from mskmri.model.trained import Model
 from mskmri.networks.classifier import ModuleClassifier
+from mskmri.networks.onnx_runtime import OPSET
 from mskmri.networks.speed import for_export
 
 TOLERANCE = 1e-4  # of a probability
-_OPSET = 18
 
 
 def slice_counts(model: Model) -> list[int]:
@@ -78,7 +78,7 @@ def write_onnx(path: Path, model: Model) -> None:
             input_names=names,
             output_names=["logits", "unfamiliarity"],
             dynamic_axes={"image": {2: "slices"}} | ({"lengths": {1: "series"}} if is_study else {}),
-            opset_version=_OPSET,
+            opset_version=OPSET,
             dynamo=False,  # a few seconds, where the newer exporter takes a minute for a ViT
         )
     describe_onnx(path, model.description.to_json())

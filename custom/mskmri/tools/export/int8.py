@@ -69,12 +69,11 @@ def _convolutional_nodes(graph: Any) -> list[str]:
 
 
 def quantise(source: Path, target: Path, model: Model, train: Sequence[Record]) -> None:
-    """A CNN gets fixed ranges from `train`. A transformer's vary too much, so it finds them as it runs."""
+    """A CNN gets fixed ranges from `train`. A transformer or a ConvNeXt finds its own as it runs."""
     logging.disable(logging.WARNING)  # advice about its own options
     try:
         graph = onnx.load(source).graph
-        if any(encoder.has_tokens for encoder in model.network().encoders()):
-            nodes = [node.name for node in graph.node if node.op_type == "MatMul" and "/blocks" in node.name]
+        if nodes := [node.name for node in graph.node if node.op_type == "MatMul" and "/blocks" in node.name]:
             quantization.quantize_dynamic(source, target, ["MatMul"], nodes_to_quantize=nodes, **_WEIGHTS)
         else:
             quantization.quantize_static(
