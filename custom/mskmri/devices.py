@@ -13,6 +13,9 @@ import torch
 
 from mskmri.console import log
 
+# On a CPU, PyTorch's bfloat16 gradient of a convolution can be garbage where the kernel is larger than its input.
+_LEAST_SIDE = 64
+
 
 def process_device() -> torch.device:
     """This process's GPU, or the CPU."""
@@ -35,13 +38,15 @@ def _has_kernels(device: torch.device) -> bool:
     return not is_too_old
 
 
-def mixed_precision(device: torch.device | str) -> torch.dtype | None:
+def mixed_precision(device: torch.device | str, image_size: int = _LEAST_SIDE) -> torch.dtype | None:
     """bfloat16 where the hardware has it, and otherwise float16 on a card and none on a processor."""
     if torch.device(device).type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if torch.device(device).type != "cpu" or image_size < _LEAST_SIDE:
+        return None
     has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
     is_allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"  # elsewhere it is emulated, and slower
-    return torch.bfloat16 if torch.device(device).type == "cpu" and has_instructions and is_allowed else None
+    return torch.bfloat16 if has_instructions and is_allowed else None
 
 
 def autocast(device: torch.device, precision: torch.dtype | None) -> Any:

@@ -43,8 +43,6 @@ def test_a_stored_bundle_predicts_as_it_did(pin, workflow, exams, tmp_path):
 def test_a_stored_train_json_gives_the_same_split_and_loss(name, labels, tmp_path):
     pinned = restore(HERE / f"format_1/models/{name}.json", bundle := tmp_path / "bundle")["tuning"]
     data = write_arrays(tmp_path / "data", labels)
-    tuned = Model.in_bundle(
-        train(bundle, data, tmp_path / "tuned", start_from=bundle, learning_rate=1e-12, precision="float32")
-    )
+    tuned = Model.in_bundle(train(bundle, data, tmp_path / "tuned", start_from=bundle, learning_rate=1e-12))
     assert [row["split"] for row in tuned.split] == pinned["split"]
     assert tuned.description.training.history[0]["val_loss"] == pytest.approx(pinned["val_loss"], abs=1e-4)

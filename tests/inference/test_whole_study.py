@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from monai.data import MetaTensor
 
 import mskmri
+from mskmri.model.trained import Model
 from mskmri.networks.classifier import for_findings
 from tests.datasets.test_cohort import SPLITS
 from tests.helpers import KNEE, evaluate, infer, probabilities, refusal, stack, train, write_rows, write_series
@@ -80,7 +81,9 @@ def test_heatmaps_cover_each_finding_and_series(reader, study, tmp_path):
     for number, image in enumerate(maps["ACL"], 2):
         exam = mskmri.read_exam(study, series=number)
         assert image.shape == exam.shape[1:] and np.allclose(image.affine, exam.affine, atol=0.01)
-    assert max(image.get_fdata().max() for image in maps["ACL"]) == pytest.approx(1, abs=0.01)
+    assert max(image.get_fdata().max() for image in maps["ACL"]) == pytest.approx(
+        Model.in_bundle(reader).finding.decision.strength(probabilities([row])[0, :2]), abs=0.01
+    )
     assert any((a.get_fdata() != b.get_fdata()).any() for a, b in zip(*maps.values(), strict=True))
     assert len(mskmri.load(reader, accept="all").predict(study, explain=True)["ACL"].heatmaps) == 4
 

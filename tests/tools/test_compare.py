@@ -60,7 +60,7 @@ def test_folds_part_no_patient_spare_the_test_split_and_make_an_ensemble(tmp_pat
         found = probabilities(infer(ensemble, data / "0038.npy", tmp_path / "one", **options))
         np.testing.assert_allclose(found, np.mean(each, axis=0), atol=1e-4)
     assert len(infer(ensemble, data, tmp_path / "eval", "evaluate")) == 4
-    assert len(read_rows(tmp_path / "out/runs/default/predictions.csv")) == 36
+    assert len(read_rows(tmp_path / "out/out_of_fold/default/predictions.csv")) == 36
 
 
 def test_cross_validation_pools_its_folds_finds_a_wrong_label_and_remembers_its_table(tmp_path):

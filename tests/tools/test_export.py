@@ -17,7 +17,19 @@ from mskmri.cli import main
 from mskmri.model.trained import Model
 from mskmri.tools import wheels
 from mskmri.tools.export import graphs, int8
-from tests.helpers import KNEE, OVERLAYS, ROOT, SHOULDER, infer, oblique_study, probabilities, read_rows, refusal, shell
+from tests.helpers import (
+    KNEE,
+    OVERLAYS,
+    ROOT,
+    SHOULDER,
+    infer,
+    oblique_study,
+    probabilities,
+    read_rows,
+    refusal,
+    shell,
+    train,
+)
 
 
 def test_every_file_gives_the_bundles_probabilities(bundle, tmp_path):
@@ -104,6 +116,8 @@ def test_a_file_that_disagrees_is_not_written(own_knee, monkeypatch, capsys):
 
 def test_int8_is_measured_and_written_into_the_card(bundle, binary_data, graded_data, tmp_path):
     data, copy = binary_data if "knee" in bundle.name else graded_data, shutil.copytree(bundle, tmp_path / "bundle")
+    if "knee" in bundle.name:  # the longer this tiny network sees noise, the narrower is what it finds familiar
+        train(KNEE, data, copy, learning_rate=2e-4)
     assert main(["export", str(copy), "--int8"]) == 1
     assert main(["export", str(copy), "--int8", "--dataset_dir", str(data), "--max_auc_loss", "0.2"]) == 0
     options = {"workflow": "evaluate", "split": "val", "report": False}

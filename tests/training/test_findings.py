@@ -62,7 +62,7 @@ def test_a_blank_label_gives_no_gradient(bundle, data):
 def test_one_named_finding_gives_the_plain_result(knee, binary_data, tmp_path):
     rows = [row | {"image": binary_data / row["image"]} for row in read_rows(binary_data / "labels.csv")]
     write_rows(tmp_path / "labels.csv", [{"ACL" if key == "label" else key: v for key, v in r.items()} for r in rows])
-    named = train(KNEE, tmp_path, tmp_path / "bundle", findings="ACL=intact|torn", epochs=3)
+    named = train(KNEE, tmp_path, tmp_path / "bundle", findings="ACL=intact|torn", epochs=6)
     torch.testing.assert_close(weights(named), weights(knee), rtol=0, atol=0)
 
 

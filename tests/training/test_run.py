@@ -90,9 +90,9 @@ def test_a_resumed_run_ends_like_an_unbroken_one(source, options, binary_data, t
 def test_a_finished_run_can_be_extended(knee, binary_data, tmp_path):
     train(KNEE, binary_data, tmp_path, epochs=2)
     torch.testing.assert_close(
-        weights(train(KNEE, binary_data, tmp_path, epochs=3, resume=True)), weights(knee), rtol=0, atol=0
+        weights(train(KNEE, binary_data, tmp_path, epochs=6, resume=True)), weights(knee), rtol=0, atol=0
     )
-    assert len(last(train(KNEE, binary_data, tmp_path, epochs=3, resume=True))["history"]) == 3
+    assert len(last(train(KNEE, binary_data, tmp_path, epochs=6, resume=True))["history"]) == 6
 
 
 @pytest.mark.parametrize("has_model", [False, True])
@@ -101,7 +101,7 @@ def test_nan_stops_the_run_and_keeps_the_last_good_model(knee, binary_data, tmp_
     fail_at(20, lambda engine: engine.network.network.head.linear.weight.data.fill_(torch.nan))
     assert "ran away in epoch 2" in refusal(train, KNEE, binary_data, target, epochs=3)
     assert all(tensor.isfinite().all() for tensor in weights(target).values())
-    assert len(Model.in_bundle(target).description.training.history) == (3 if has_model else 1)
+    assert len(Model.in_bundle(target).description.training.history) == (6 if has_model else 1)
 
 
 def test_a_runaway_that_the_penalty_loss_hides_stops_the_run(binary_data, tmp_path):
@@ -113,9 +113,10 @@ def test_a_frozen_backbone_embeds_each_exam_once_and_never_a_test_exam(graded_da
     monkeypatch.setattr(
         SliceEncoder, "maps", lambda self, x: [calls.extend(filter(torch.any, x)), features(self, x)][1]
     )
-    for name in ("first", "second"):
+    training, validation = (sum(3 + i % 3 for i in own) for own in (range(18), [*range(18, 27), *range(36, 45)]))
+    for runs, name in enumerate(("first", "second"), 1):
         train(SHOULDER, graded_data, tmp_path / name, freeze_backbone=True, epochs=3, cache_dir=tmp_path / "cache")
-        assert len(calls) == sum(3 + i % 3 for i in [*range(27), *range(36, 45)])
+        assert len(calls) == training + validation + runs * validation  # which is scored exactly at the end
 
 
 def test_the_loss_bound_and_the_validation_interval(binary_data, tmp_path):
@@ -156,6 +157,7 @@ def test_two_processes_do_what_one_does(tmp_path):
         "dataset_dir": str(data),
     }
     options |= {"cache_dir": str(tmp_path / "cache"), "device": "cpu", "accept": "unproven"}
+    options["precision"] = "float32"
     two, multi = tmp_path / "two", str(OVERLAYS / "multi_gpu.json")
     training = options | {
         "config_file": [str(KNEE / "configs/train.json"), str(tmp_path / "sgd.json"), multi],
@@ -166,8 +168,11 @@ def test_two_processes_do_what_one_does(tmp_path):
         "dataset_dir": str(data),
         "output_dir": str(tmp_path / "eval"),
     }
+    unused = {"config_file": [training["config_file"][0], str(OVERLAYS / "convnext.json"), multi], "epochs": 1}
+    unused |= {"backbone": "test_convnext", "output_dir": str(tmp_path / "unused")}  # its head.norm gets no gradient
     jobs = [
         training | {"epochs": 1},
+        training | unused,
         training | {"epochs": 2, "resume": True},
         scoring | {"device": "cpu", "report": False, "explain": True, "accept": "all"},
     ]
@@ -194,6 +199,7 @@ def test_two_processes_do_what_one_does(tmp_path):
         one,
         epochs=2,
         batch_size=4,
+        precision="float32",
         device="cpu",
         optimizer="$torch.optim.SGD(@network.parameters(), 0.01, 0.9)",
     )

@@ -110,6 +110,16 @@ def test_bfloat16_autocast_gives_nearly_the_same_loss(bundle, binary_data):
     assert losses[1] == pytest.approx(losses[0], rel=0.1) and seen == {torch.float32, torch.bfloat16}
 
 
+def test_a_3d_network_of_few_slices_gets_its_true_gradient(binary_data):
+    own = {"_target_": "monai.networks.nets.resnet10", "n_input_channels": 1, "num_classes": 2, "widen_factor": 0.125}
+    gradients = []
+    for precision in ("bfloat16", "float32"):
+        trainer, network = trainer_for(KNEE, binary_data, network_def=own, precision=precision, image_size=64)
+        one_step(trainer, [trainer.data_loader.dataset[0]])
+        gradients.append([parameter.grad for parameter in network.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.parametrize("bundle", [KNEE, SHOULDER], ids=["knee", "shoulder"])
 def test_one_compilation_serves_every_slice_count(bundle, binary_data):
     torch._dynamo.reset()

@@ -49,6 +49,8 @@ def migrated(config: dict[str, Any], bundle_name: str) -> dict[str, Any]:
     current = as_parsed(read_json(shipped("bundles") / "knee_acl_tslice/configs" / name))
     if "finding" in current:
         current |= {"finding": OWN_FINDINGS.get(bundle_name, ("", []))[0], "average_weights": None}
+        if config.get("precision") == "$mskmri.mixed_precision(@device)":
+            config = config | {"precision": current["precision"]}
     wanted = {*released, *WIRING, *SETTINGS.keys() - config.keys(), "job", "predictor"}
     config = _merged(released, config, {key: value for key, value in current.items() if key in wanted})
     for key, value in config.items():

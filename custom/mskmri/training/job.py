@@ -93,6 +93,11 @@ class TrainingJob:
             network.eval().try_on(image.float().to(network.device))
         return cohort
 
+    @property
+    def precision(self) -> torch.dtype | None:
+        """A user's own network may convolve across few slices, whose gradient a CPU gets wrong in 16 bits."""
+        return None if self.is_wrapped and self.network.device.type == "cpu" else self.settings.precision
+
     @cached_property
     def backbone_digest(self) -> str:
         return frozen_digest(self.network)

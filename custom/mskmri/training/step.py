@@ -111,8 +111,8 @@ class PackedStep(Step):
     """
 
     def __init__(self, job: TrainingJob) -> None:
-        self.job, self.precision, self.slices_per_pass = job, job.settings.precision, job.settings.slices_per_pass
-        self.scaler = torch.amp.GradScaler(enabled=self.precision == torch.float16)
+        self.job, self.slices_per_pass = job, job.settings.slices_per_pass
+        self.scaler = torch.amp.GradScaler(enabled=job.settings.precision == torch.float16)
         self.loss: FindingsLoss | None = None
 
     def begin_epoch(self, engine: SupervisedTrainer, last: Mapping[str, float] | None) -> None:
@@ -149,7 +149,7 @@ class PackedStep(Step):
         self.loss = self.loss or FindingsLoss(engine.loss_function, network.sizes, device)
         weight = self.job.batches.exam_weight(engine.state.iteration)
         if self.slices_per_pass is None:
-            with autocast(device, self.precision):
+            with autocast(device, self.job.precision):
                 self.slices_per_pass = slices_that_fit(network)
         self.job.speed.recompute_above = self.slices_per_pass
         engine.network.train()
@@ -158,7 +158,7 @@ class PackedStep(Step):
         for exams in passes:
             packed, labels, lengths = pack(exams, device, self._augment if self.job.augmentation else None)
             with getattr(engine.network, "no_sync", nullcontext)() if exams is not passes[-1] else nullcontext():
-                with autocast(device, self.precision):
+                with autocast(device, self.job.precision):
                     scores = engine.inferer(packed, engine.network, lengths).float()
                 loss, self._shape = self.loss(scores, labels) * len(exams), scores.shape[1:]
                 followed = self.starter(scores, labels) * len(exams) if self.starter else loss

@@ -141,7 +141,7 @@ def compare(
             outcomes = experiment.outcomes(predictions)
             if folds:
                 with _only_from():
-                    own = OutputFolder(output_dir / "runs" / row.folder)
+                    own = OutputFolder(output_dir / "out_of_fold" / row.folder)
                     PooledWriter(own, predictions, experiment.analysis, report=False).finish()
             if ensemble:
                 save_ensemble(output_dir / "ensembles" / row.folder, list(predictions), outcomes, job)
