@@ -57,7 +57,7 @@ def label_request(bundle, folder):
     (folder / "served/study").symlink_to(folder / "study")
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
         try:
-            server.stdout.readline()
+            next(line for line in server.stdout if "http://" in line)
             url = f"http://127.0.0.1:{port}/infer/{bundle.name}?image=study"
             return fastest(lambda: requests.post(url, timeout=300).raise_for_status(), repeats=2)[0]
         finally:

@@ -20,7 +20,6 @@ KNEE = {"epochs": 15, "image_size": 128}
 # Bundle, overlays, overrides, seeds, and the targets for the mean test AUC and for the heatmap.
 RUNS = {
     "knee": ("knee", [], KNEE, "1,2,3", (0.89, 0.85)),
-    "knee_float32": ("knee", [], KNEE | {"precision": "float32"}, "1", (0, 0)),
     "recommended": ("knee", ["recommended"], {}, "1,2,3", (0.96, 0.9)),
     "shoulder": (
         "shoulder",

@@ -46,7 +46,7 @@ class Knee(nn.Module):
 
     def __init__(self, classes, size=320, pretrained=True):
         super().__init__()
-        self.backbone, self.size = timm.create_model("resnet18", pretrained=pretrained), size
+        self.backbone, self.size = timm.create_model("resnet18.tv_in1k", pretrained=pretrained), size
         centre_classifier(self.backbone)
         self.attention, self.head = mskmri.TDistributionSliceAttention(), mskmri.MaxPoolHead(1000, classes)
 

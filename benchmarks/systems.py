@@ -30,12 +30,21 @@ ARCHITECTURES = [
     "three_planes+fusion=features+epochs=6",
 ]
 RECIPES = ["recommended", "recommended+encoder#halfway=false", "fast", "cached"]
-WEIGHTS = ["default", "backbone=resnet18.tv_in1k+learning_rate=1e-5"]
+WEIGHTS = ["backbone=resnet18+learning_rate=3e-5+start_rate=null", "default"]
 
 
 def arguments(name, output):
     if name == "ablation":
-        return [real_data("brain-halves"), "--set", "knee_ablation", "--seed", "1", *SMALL]
+        return [
+            real_data("brain-halves"),
+            "--set",
+            "knee_ablation",
+            "--rows",
+            "precision=float32",
+            "--seed",
+            "1",
+            *SMALL,
+        ]
     if name.startswith("weights"):
         return [real_data("brain-halves"), "--folds", "3", "--seed", name[-1], "--rows", *WEIGHTS, *SMALL]
     if name == "recipes":

@@ -20,7 +20,7 @@ import platformdirs
 from mskmri.errors import UserError
 from mskmri.files import csv_text, file_sha256, replacing
 
-MARKER = ".mskmri-output"
+MARKER, _CACHE = ".mskmri-output", "mskmri-cache"
 # Format 1 marked a folder without listing its files.
 _FORMAT_1_RESULTS = (
     "predictions.csv", "metrics.json", "report.html", "exams.csv", "contact_sheet*.png", "comparison.*", "roc.p??",
@@ -143,7 +143,8 @@ class OutputFolder:
 
 def cache_folder(cache_dir: str | os.PathLike | None) -> Path:
     """Ours, inside `cache_dir` or the user's cache folder, and for its owner only."""
-    folder = Path(cache_dir or platformdirs.user_cache_dir("mskmri")).expanduser() / "mskmri-cache"
+    folder = Path(cache_dir or platformdirs.user_cache_dir("mskmri")).expanduser()
+    folder = folder if folder.name == _CACHE and (folder / MARKER).exists() else folder / _CACHE
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         OutputFolder(folder).claim(".").chmod(0o700)

@@ -210,7 +210,7 @@ def test_the_bundles_differ_only_in_their_methods():
     assert {key for key in knee | shoulder if knee.get(key) != shoulder.get(key)} <= {
         "finding", "classes", "plane", "series_rules", "backbone", "image_size", "epochs", "learning_rate",
         "backbone_factor", "batch_size", "encoder_output", "attention", "head", "loss", "optimizer", "lr_scheduler",
-        "average_weights",
+        "average_weights", "start_rate",
     }  # fmt: skip
     assert all(first == second for first, second in map(configs, ("evaluate", "inference")))
 

@@ -76,7 +76,7 @@ def test_what_is_outdated_goes_and_nothing_that_is_not_ours(data, tmp_path, caps
     train(KNEE, data, tmp_path / "model", cache_dir=tmp_path, image_size=48)
     assert not any(path.exists() for path in left) and fresh.exists()
 
-    words = ["cache", "--cache_dir", str(tmp_path)]
+    words = ["cache", "--cache_dir", str(cache)]  # as the log names it
     (data / "0000.npy").unlink()
     assert main(words) == 0 and "for 38 prepared exams" in capsys.readouterr().out and len(list(cache.glob("*/"))) == 38
     aged(*list(cache.glob("[!.]*.json"))[:8], days=31)

@@ -71,6 +71,17 @@ def test_a_trait_of_the_patient_alone_is_no_shortcut(tmp_path):
     assert check(data, tmp_path / "check") == 0
 
 
+def test_the_auc_of_a_site_is_that_of_its_counts(tmp_path):
+    data = write_arrays(tmp_path / "data", [0, 1] * 50)
+    write_rows(
+        data / "labels.csv",
+        [r | {"site": "AB"[(i % 2) ^ (i < 12)]} for i, r in enumerate(read_rows(data / "labels.csv"))],
+    )
+    assert check(data, tmp_path / "check") == 0
+    cues = {row["cue"]: float(row["auc"]) for row in read_rows(tmp_path / "check/no_anatomy.csv")}
+    assert cues["site"] == pytest.approx(0.88)  # 44 of 50 on both sides
+
+
 def splits_of(bundle):
     return {row["exam"]: row["split"] for row in Model.in_bundle(bundle).split}
 

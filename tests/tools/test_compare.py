@@ -9,7 +9,7 @@ from mskmri.cli import main
 from mskmri.config.workflows import find_bundle
 from mskmri.datasets.phantoms import write_phantoms
 from mskmri.model.trained import Model
-from mskmri.tools.compare import runner
+from mskmri.tools.compare import experiment
 from mskmri.tools.compare.rows import SETS, parse_rows
 from tests.helpers import infer, probabilities, read_rows, write_arrays, write_rows
 
@@ -37,7 +37,7 @@ def test_a_failed_row_loses_nothing_and_finished_rows_are_not_repeated(binary_da
     assert float(table[2]["auc_difference"]) == pytest.approx(float(table[2]["auc"]) - float(table[0]["auc"]))
     assert float(table[0]["gflops_per_exam"]) > 0 and "published" not in (tmp_path / "comparison.md").read_text()
 
-    monkeypatch.setattr(runner, "run_workflow", None)
+    monkeypatch.setattr(experiment, "run_workflow", None)
     assert compare(binary_data, tmp_path, "--rows", "default", "cross_entropy+no_attention") == 0
     assert compare(binary_data, tmp_path, "--rows", "default", "--seed", "1") == 1  # another setting is another run
 

@@ -154,3 +154,15 @@ def test_the_wheel_of_a_checkout_holds_none_of_its_users_files_or_paths(tmp_path
     }
     own = [path for path in (ROOT / "custom").rglob("*.*") if path.is_file() and path.suffix != ".pyc"]
     assert {path.relative_to(ROOT / "custom").as_posix() for path in own} <= packed.keys()
+
+
+def test_an_onnx_files_backbone_runs_apart_and_the_whole_file_runs_alone(bundle):
+    import onnxruntime
+
+    from mskmri.inference.runtime import runnable
+
+    network, image = runnable(Model.in_bundle(bundle), "model.onnx"), torch.rand(1, 1, 5, 32, 32)
+    logits, _ = onnxruntime.InferenceSession(bundle / "models/model.onnx").run(None, {"image": image.numpy()})
+    np.testing.assert_allclose(network(image), logits, atol=1e-5)
+    network.backbone = lambda slices, own=network.backbone: own(slices) * np.nan
+    assert network(image).isnan().all()

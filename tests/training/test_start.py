@@ -39,3 +39,18 @@ def test_a_centred_head_is_the_papers_head_with_another_bias():
     plain.linear.weight.data = centred.linear.weight
     plain.linear.bias.data = -centred.linear.weight @ features.amax(dim=1).mean(dim=0)
     torch.testing.assert_close(centred.eval()(features), plain(features))
+
+
+def test_the_start_takes_no_larger_steps_than_its_limit(binary_data, tmp_path):
+    settings = TINY[KNEE] | {
+        "image_size": 32,
+        "pretrained": False,
+        "epochs": 1,
+        "learning_rate": 0.1,
+        "start_rate": 1e-5,
+    }
+    workflow = open_workflow(KNEE, "train", dataset_dir=binary_data, output_dir=tmp_path, **settings)
+    weight = workflow.parser.get_parsed_content("network").encoder.backbone.fc.weight
+    before = weight.clone()
+    workflow.run()
+    assert 0 < (weight - before).abs().max() < 16 * 3.2e-5  # Adam's largest step, for each exam

@@ -26,7 +26,7 @@ from mskmri.files import read_json
 from mskmri.model.building import add_scripts_to_path, component_name, plain, standalone
 from mskmri.model.trained import Model
 
-_CAN_BE_OFF = ("findings", "average_weights", "warm_up", "series_dropout", "stop_below")
+_CAN_BE_OFF = ("findings", "average_weights", "start_rate", "warm_up", "series_dropout", "stop_below")
 _ELSEWHERE = {
     "preprocessing": "the top-level preprocessing",
     "deterministic_transforms": "the top-level preprocessing",

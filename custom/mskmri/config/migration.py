@@ -48,7 +48,7 @@ def migrated(config: dict[str, Any], bundle_name: str) -> dict[str, Any]:
     released = as_parsed(read_json(Path(__file__).with_name("format_1") / name))
     current = as_parsed(read_json(shipped("bundles") / "knee_acl_tslice/configs" / name))
     if "finding" in current:
-        current |= {"finding": OWN_FINDINGS.get(bundle_name, ("", []))[0], "average_weights": None}
+        current |= {"finding": OWN_FINDINGS.get(bundle_name, ("", []))[0], "average_weights": None, "start_rate": None}
         if config.get("precision") == "$mskmri.mixed_precision(@device)":
             config = config | {"precision": current["precision"]}
     wanted = {*released, *WIRING, *SETTINGS.keys() - config.keys(), "job", "predictor"}

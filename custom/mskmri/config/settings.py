@@ -88,6 +88,7 @@ class Settings:
     flips: bool = _setting(boolean, TRAIN, Kept.RECIPE)
     epochs: int = _setting(count, TRAIN, Kept.FREE)
     learning_rate: float = _setting(positive, TRAIN, Kept.RECIPE)
+    start_rate: float | None = _setting(positive, TRAIN, Kept.RECIPE)
     warm_up: float | None = _setting(positive, TRAIN, Kept.RECIPE)
     average_weights: float | None = _setting(values.share, TRAIN, Kept.RECIPE)
     series_dropout: float | None = _setting(values.share, TRAIN, Kept.RECIPE)

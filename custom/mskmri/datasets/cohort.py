@@ -26,6 +26,7 @@ class Cohort:
     Args:
         shares: of each split, where the dataset gives none. Without `val`, that share is taken from `train`.
         earlier: by fingerprint, the split that exams had for the starting weights. A made split leaves them there.
+        held_out: the fingerprints of exams that are test exams whatever the dataset says, with their patients' others.
         accept: the objections to an exam that do not count as a problem.
         skip: an exam that is missing, unreadable or objected to is `left_out`, and is no problem.
 
@@ -44,6 +45,7 @@ class Cohort:
         seed: int = 42,
         shares: Mapping[str, float] = DEFAULT_SHARES,
         earlier: Mapping[str, str] | None = None,
+        held_out: Collection[str] = (),
         accept: Collection[str] | None = None,
         skip: bool = False,
     ) -> None:
@@ -67,7 +69,7 @@ class Cohort:
                 entry.group = group
             if len(sizes := {tuple(entry.facts.size) for entry in self.entries}) > 1:
                 self.problems.append(f"preprocessing leaves slices of {len(sizes)} sizes; end it with ResizeSlicesd")
-            self._protect_test()
+            self._protect_test(set(held_out))
             self._split(seed, shares, earlier or {})
             self._find_leaks()
             self._find_missing_classes()
@@ -138,7 +140,11 @@ class Cohort:
             which = "each exam is" if unknown == len(self.entries) else f"each of {unknown} exams is"
             self.warnings.append(f"with no patient_id or DICOM PatientID, {which} taken as its own patient")
 
-    def _protect_test(self) -> None:
+    def _protect_test(self, held_out: set[str]) -> None:
+        reserved = {entry.group for entry in self.entries if held_out.intersection(entry.facts.fingerprints)}
+        for entry in self.entries:
+            if entry.group in reserved:
+                entry.record.split, entry.record.yields_to_test = "test", False
         tested = {entry.group for entry in self.part("test")}
         shared = [entry for entry in self.entries if entry.record.yields_to_test and entry.group in tested]
         self.entries = [entry for entry in self.entries if not (entry.record.yields_to_test and entry.group in tested)]

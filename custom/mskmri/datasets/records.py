@@ -101,6 +101,7 @@ class Listing:
     unlisted: list[str] = field(default_factory=list)  # studies that no row's accession number or UID names
     validation_share: float | None = None  # where a paper fixes it
     split: str = "all"  # the one that `records` has been narrowed to
+    test_on: str = ""  # what the test split was chosen by, such as `site=C`
     elsewhere: int = 0  # how many that has dropped
 
     def checked(self) -> Listing:

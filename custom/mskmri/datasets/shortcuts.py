@@ -6,10 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from scipy.stats import mannwhitneyu
+from scipy.stats import norm, rankdata
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import Ridge
 
@@ -118,7 +119,7 @@ def find_shortcuts(
         features[TOGETHER] = np.hstack(list(features.values()))
     cues = []
     for name, own in features.items():
-        tests = [_against_chance(_out_of_fold(own, truth, folds), truth) for truth in truths.values()]
+        tests = [_against_chance(_out_of_fold(own, truth, folds), truth, folds) for truth in truths.values()]
         aucs = [auc for auc, _ in tests]
         cues.append(cue := Cue(name, aucs, max([0.5, *(auc for auc, p in tests if p <= _LEVEL)])))
         if name in kinds and cue.proven >= HELPS:
@@ -144,6 +145,9 @@ def ranges_of(numbers: Sequence[float], edges: Sequence[float] = ()) -> dict[flo
     names = {
         place: f"{min(own):g} to {max(own):g}" if len(own) > 1 else f"{min(own):g}" for place, own in members.items()
     }
+    if edges:
+        between = (f"{low:g} to under {high:g}" for low, high in pairwise(edges))
+        names = dict(enumerate([f"{min(numbers):g} to under {edges[0]:g}", *between, f"{edges[-1]:g} or more"]))
     return {number: names[place] for number, place in zip(numbers, bins, strict=True)}
 
 
@@ -158,19 +162,25 @@ def _features(values: Sequence[Value], kinds: Sequence[tuple[str, ...]]) -> np.n
 
 
 def _out_of_fold(features: np.ndarray, truth: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """Both classes weigh the same in every fit, or a fold's own prevalence would shift its scores."""
     scores = np.zeros(len(truth))
     for fold in np.unique(folds):
-        known = truth[folds != fold]
-        weights = np.where(known, 1 - known.mean(), known.mean()) + 1e-9
-        model = Ridge().fit(features[folds != fold], known, weights / weights.mean())
+        model = Ridge().fit(features[folds != fold], truth[folds != fold])
         scores[folds == fold] = model.predict(features[folds == fold])
     return scores.round(6)
 
 
-def _against_chance(scores: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
-    test = mannwhitneyu(scores[truth], scores[~truth], alternative="greater", method="asymptotic")
-    return float(test.statistic / (truth.sum() * (~truth).sum())), float(test.pvalue)
+def _against_chance(scores: np.ndarray, truth: np.ndarray, folds: np.ndarray) -> tuple[float, float]:
+    """The AUC and its p-value. Only exams of one fold are compared: two fits give equal exams unequal scores."""
+    ordered = pairs = variance = 0.0
+    for own in (folds == fold for fold in np.unique(folds)):
+        count, others = (truth & own).sum(), (~truth & own).sum()
+        ranks = rankdata(scores[own])
+        ordered += ranks[truth[own]].sum() - count * (count + 1) / 2
+        pairs += count * others
+        variance += count * others * ranks.var() / max(1, own.sum() - 1)
+    if not variance:
+        return 0.5, 1.0
+    return float(ordered / pairs), float(norm.sf((ordered - pairs / 2) / variance**0.5))
 
 
 def _evidence(kinds: Sequence[tuple[str, ...]], name: str, truth: np.ndarray) -> str:

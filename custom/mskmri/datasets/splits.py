@@ -43,6 +43,7 @@ def hold_out(listing: Listing, test_on: Mapping[str, str]) -> None:
         is_held_out = [held and canonical(cell) in values for held, cell in zip(is_held_out, cells, strict=True)]
     if not any(is_held_out):
         raise UserError("no row has all the values of --test_on. Give one column, as in --test_on site=C.")
+    listing.test_on = ", ".join(f"{column}={wanted}" for column, wanted in test_on.items())
     for record, held in zip(listing.records, is_held_out, strict=True):
         record.split = "test" if held else LEFT_OUT if record.split == "test" else record.split or "train"
         record.yields_to_test = not held

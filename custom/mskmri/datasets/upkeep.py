@@ -82,6 +82,8 @@ def sweep(folder: Path, keep: Collection[str] = (), *, look_for_sources: bool = 
 
 def manage(cache_dir: Path | None, clear: bool) -> str:
     """`mskmri cache`. Returns what to say."""
+    if cache_dir and not cache_dir.expanduser().is_dir():
+        raise UserError(f"{cache_dir}: no such folder. Check --cache_dir.")
     folder = cache_folder(cache_dir)
     before = size_of(folder)
     sweep(folder, look_for_sources=True)

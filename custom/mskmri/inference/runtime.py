@@ -11,37 +11,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from mskmri.errors import UserError
 from mskmri.files import state_of
 from mskmri.model.description import Description
 from mskmri.model.trained import Model, check_bundle
-from mskmri.networks.onnx_runtime import open_session, session_options
+from mskmri.networks.onnx_runtime import OnnxNetwork
 from mskmri.networks.speed import Speed
 
 DESCRIPTION = "model.json"  # its name inside an exported file
 
 
-@lru_cache(maxsize=1)  # the description is read from a session, and the network is wanted right after it
-def _session(path: Path, _state: tuple) -> Any:
-    return open_session(path, session_options(torch.get_num_threads()))
+@lru_cache(maxsize=1)  # the description is read first, and the network is wanted right after it
+def _opened(path: Path, _state: tuple) -> OnnxNetwork:
+    return OnnxNetwork(path)
 
 
-class OnnxNetwork(nn.Module):
-    """An ONNX file that is called like the PyTorch network. It runs on the CPU."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self.session = _session(path.resolve(), state_of(path))
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.assess(*inputs)[0]
-
-    def assess(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        feed = {name.name: value.cpu().numpy() for name, value in zip(self.session.get_inputs(), inputs, strict=True)}
-        logits, *more = map(torch.from_numpy, self.session.run(None, feed))
-        return logits, more[0] if more else torch.zeros(1)  # a file of format 1 has only the logits
+def _onnx(path: Path) -> OnnxNetwork:
+    return _opened(path.resolve(), state_of(path))
 
 
 def _find(file: str | os.PathLike, bundle: str | os.PathLike | None) -> Path:
@@ -60,7 +47,7 @@ def embedded_description(path: Path) -> dict[str, Any]:
                 return json.loads(
                     archive.read(next(n for n in archive.namelist() if n.endswith(f"/extra/{DESCRIPTION}")))
                 )
-        return json.loads(OnnxNetwork(path).session.get_modelmeta().custom_metadata_map[DESCRIPTION])
+        return json.loads(_onnx(path).metadata[DESCRIPTION])
     except Exception as error:  # zipfile, protobuf and json each have their own kinds
         raise UserError(
             f"{path} is damaged, or was not written by `mskmri export`. Export the bundle again."
@@ -108,5 +95,5 @@ def runnable(model: Model, file: str | os.PathLike | None = None, device: torch.
     """The network in its fastest exact form, or the exported `file`."""
     if file is not None:
         path = _find(file, model.bundle)
-        return OnnxNetwork(path) if path.suffix == ".onnx" else _load_torchscript(path, device)
+        return _onnx(path) if path.suffix == ".onnx" else _load_torchscript(path, device)
     return Speed(fixed=True).applied_to(model.network().requires_grad_(False).to(device))

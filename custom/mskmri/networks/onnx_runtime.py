@@ -1,10 +1,11 @@
-"""Running a backbone whose weights no longer change through ONNX Runtime, which is the fast way on a CPU."""
+"""ONNX Runtime, the fast way on a CPU: for exported files, and for any backbone whose weights no longer change."""
 
 from __future__ import annotations
 
 import io
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 from mskmri.networks.encoder import SliceEncoder
 
 OPSET = 18
-_CHUNK = 2  # slices, whose activations stay in a core's cache
+BACKBONE = "slices", "maps"  # in an exported graph, the names of its input and output
 
 
 def session_options(threads: int) -> Any:
@@ -32,20 +33,53 @@ def open_session(graph: Any, options: Any) -> Any:
 
 
 class InChunks:
-    """Runs a graph of slices on all cores. Each takes slices of its own, so none waits for another after a layer."""
+    """Runs a graph of slices on all cores. Each takes slices of its own, so none waits for another after a layer.
 
-    def __init__(self, session: Any) -> None:
-        self.session, self.input = session, session.get_inputs()[0].name
+    Args:
+        size: the most slices in a chunk. Their activations should stay in a core's cache.
+    """
+
+    def __init__(self, session: Any, size: int = 2) -> None:
+        self.session, self.input, self.size = session, session.get_inputs()[0].name, size
 
     def __call__(self, slices: torch.Tensor) -> torch.Tensor:
         threads = min(torch.get_num_threads(), len(slices))
-        rounds = -(-len(slices) // (threads * _CHUNK))
+        rounds = -(-len(slices) // (threads * self.size))
         chunks = slices.contiguous().tensor_split(min(len(slices), rounds * threads))
         with ThreadPoolExecutor(threads) as pool:
             return torch.cat(list(pool.map(self._run, chunks)))
 
     def _run(self, chunk: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(self.session.run(None, {self.input: chunk.numpy()})[0])
+
+
+class OnnxNetwork(nn.Module):
+    """An exported ONNX file that is called like the PyTorch network. Its backbone, if marked, runs in chunks."""
+
+    def __init__(self, path: Path) -> None:
+        import onnx
+
+        super().__init__()
+        graph, self.backbone = onnx.load(path), None
+        self.metadata = {entry.key: entry.value for entry in graph.metadata_props}
+        self.inputs, outputs = ([own.name for own in ends] for ends in (graph.graph.input, graph.graph.output))
+        if {own.name for own in graph.graph.value_info}.issuperset(BACKBONE):
+            parts = onnx.utils.Extractor(graph)
+            backbone = open_session(parts.extract_model(["slices"], ["maps"]).SerializeToString(), session_options(1))
+            finds_ranges = any(node.op_type == "DynamicQuantizeLinear" for node in graph.graph.node)
+            self.backbone = InChunks(backbone, 1 if finds_ranges else 2)  # or a slice's rounding would vary with others
+            graph = parts.extract_model([*self.inputs, "maps"], outputs)
+        self.session = open_session(graph.SerializeToString(), session_options(torch.get_num_threads()))
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.assess(*inputs)[0]
+
+    def assess(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        feed = {name: value.cpu().numpy() for name, value in zip(self.inputs, inputs, strict=True)}
+        if self.backbone:
+            feed["maps"] = self.backbone(torch.from_numpy(feed["image"][0]).transpose(0, 1)).numpy()
+        logits, *more = map(torch.from_numpy, self.session.run(None, feed))
+        return logits, more[0] if more else torch.zeros(1)  # a file of format 1 has only the logits
 
 
 class _Maps(nn.Module):

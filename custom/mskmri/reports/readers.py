@@ -83,15 +83,15 @@ def _against_model(outcomes: Outcomes, called: np.ndarray) -> dict[str, Any]:
     measures = {"sensitivity": (found, is_abnormal), "specificity": (found, ~is_abnormal)}
     summary: dict[str, Any] = {"n_exams": len(called), "intervals": {}}
     for name, (sides, among) in (measures | {"accuracy": (right, outcomes.labels >= 0)}).items():
-        reader, model, patients = sides[0][among], sides[1][among], outcomes.patients[among]
+        reader, model = sides
         for key, values in {name: reader, f"model_{name}": model, f"{name}_difference": 1.0 * model - reader}.items():
-            summary[key], interval = _mean(values, patients)
+            summary[key], interval = _mean(values, among, outcomes.patients)
             if interval is None and values.dtype == bool and among.any():
-                interval = exact_interval(values, patients)
+                interval = exact_interval(values[among], outcomes.patients[among])
             summary["intervals"][key] = interval
-        summary[f"{name}_p"] = mcnemar(reader, model) if among.any() else None
+        summary[f"{name}_p"] = mcnemar(reader[among], model[among]) if among.any() else None
     return summary
 
 
-def _mean(values: np.ndarray, patients: np.ndarray) -> tuple[float | None, list | None]:
-    return estimate(lambda weights: weights @ values / weights.sum(axis=1), patients)
+def _mean(values: np.ndarray, among: np.ndarray, patients: np.ndarray) -> tuple[float | None, list | None]:
+    return estimate(lambda weights: weights @ (values * among) / (weights @ among), patients)

@@ -78,6 +78,7 @@ class EvaluationWriter:
         return {
             "model": self.model.version,
             "split": self.analysis.exams.split,
+            "test_on": self.analysis.exams.test_on or None,
             "n_exams": len(scored),
             "n_refused": sum(not prediction.answers for prediction in self.predictions),
             "refused": dict(causes.most_common()),

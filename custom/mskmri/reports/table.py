@@ -83,7 +83,7 @@ class PredictionWriter:
         self._bar.close()
         if self.rows:
             self.folder.record(_NAME, file_sha256(self.path))
-        found = ", ".join(f"{self.counts[name]} {name}" for name in self.model.classes)
+        found = "predicted: " + ", ".join(f"{self.counts[name]} {name}" for name in self.model.classes)
         found = found if len(self.model.findings) == 1 else f"{len(self.model.findings)} findings"
         noted = f"\n{self.noted} have a note in the message column." if self.noted else ""
         log.info(f"Scored {self.scored} of {self.rows} exams ({found}): {self.path}{noted}")

@@ -13,7 +13,7 @@ from mskmri.outputs import OutputFolder
 
 COUNTS = {"knee": (75, 75), "shoulder": (60, 60, 60)}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "knee": {"image_size": 96, "epochs": 5, "learning_rate": 1e-4},
+    "knee": {"image_size": 96, "epochs": 6},
     "study": {"epochs": 12},
     "shoulder": {
         "backbone": "vit_tiny_patch16_224",

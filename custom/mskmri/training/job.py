@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ class TrainingJob:
     """Each part is made when it is first wanted, so the quick things fail before any exam is read."""
 
     network: ExamClassifier
+    held_out: Collection[str] = ()  # see `Cohort`
 
     def __init__(self, settings: Settings, preprocessing: Callable, augmentation: Callable | None = None) -> None:
         self.settings, self.preprocessing = settings, require_repeatable(preprocessing)
@@ -68,6 +69,7 @@ class TrainingJob:
         cache = ExamCache(self.preprocessing, settings.declared("preprocessing"), settings.cache_dir, self.is_embedded)
         earlier = self.earlier.splits() if self.earlier else {}
         splitting: dict[str, Any] = {"seed": settings.seed, "shares": settings.split_shares, "earlier": earlier}
+        splitting["held_out"] = self.held_out
         return Cohort(
             self.listing, cache, self.findings, accept=settings.accept, skip=settings.skip_unusable, **splitting
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -182,11 +183,16 @@ class PackedStep(Step):
 
     @contextmanager
     def _warming_up(self, engine: SupervisedTrainer) -> Iterator[None]:
-        """For the first `warm_up` epochs, the learning rates rise in a line to what the schedule gives."""
+        """For the first `warm_up` epochs, the learning rates rise in a line to what the schedule gives.
+
+        While the starter is followed they are at most `start_rate`: a head that knows nothing yet gives only noise as
+        a gradient, and large steps along that erase what the backbone has learned.
+        """
+        limit = self.job.settings.start_rate if self.starter else None
         updates, groups = (self.job.settings.warm_up or 0) * len(self.job.batches), engine.optimizer.param_groups
         rates = [group["lr"] for group in groups]
         for group in groups:
-            group["lr"] *= min(1, engine.state.iteration / max(1, updates))
+            group["lr"] = min(group["lr"], limit or math.inf) * min(1, engine.state.iteration / max(1, updates))
         yield
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate

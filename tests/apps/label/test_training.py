@@ -149,6 +149,7 @@ def test_a_proven_model_that_is_worse_does_not_serve(knee, tmp_path):
 
 def test_several_findings_on_whole_studies(reader, studies, tmp_path):
     bundle, exams = shutil.copytree(reader, tmp_path / "reader"), shutil.copytree(studies / "exams", tmp_path / "exams")
+    write_rows(exams / "labels.csv", [{"image": "0001", "Cyst": "yes", "site": "A"}])
     (expected,) = infer(bundle, exams / "0000", tmp_path / "out")
     with ours(tmp_path, exams, bundle, "--accept", "all") as client:
         answer = client("POST", "/infer/reader?image=0000")
@@ -156,10 +157,17 @@ def test_several_findings_on_whole_studies(reader, studies, tmp_path):
         np.testing.assert_allclose(found, probabilities([expected])[0], atol=1e-4)
         params = {"params": json.dumps({"finding": "Cyst", "heatmap_series": 5})}
         assert client("POST", "/infer/reader_heatmap?image=0000&output=image", data=params)[:2] == b"\x1f\x8b"
+        assert client("GET", "/datastore/label/info?label=0001&tag=final")["findings"] == {"Cyst": "yes"}
         assert "Medial meniscus" in client.label("0000", {"label": "torn"}, 400)["detail"]
-        for i in range(12):
-            client.label(f"{i:04d}", {"findings": {"ACL": i % 2, "Cyst": "?" if i == 0 else i // 2 % 2}})
-            client.label(f"{i:04d}", {"findings": {"Medial meniscus": "yes" if i < 6 else "no"}})
+        splits = {row["exam"][-4:]: row["split"] for row in Model.in_bundle(bundle).split}
+        unused = [name for name, split in splits.items() if split != "test"]
+        client.label(tested := max(set(splits) - set(unused)), {"findings": {"ACL": 1}})
+        client("DELETE", "/datastore/label?id=0001&tag=final")
+        for i, name in enumerate(unused[:12]):
+            client.label(name, {"findings": {"ACL": i % 2, "Cyst": "?" if i == 0 else i // 2 % 2}})
+            client.label(name, {"findings": {"Medial meniscus": "yes" if i < 6 else "no"}})
         assert "new one is in" in client("POST", "/train/reader?run_sync=true", json={"val_split": 0.5})["message"]
-    counts = Model.in_bundle(next(bundle.glob("runs/candidate-*"))).description.training.exams
+    candidate = Model.in_bundle(next(bundle.glob("runs/candidate-*")))
+    assert [row["exam"][-4:] for row in candidate.split if row["split"] == "test"] == [tested]
+    counts = candidate.description.training.exams
     assert np.add(counts["train"], counts["val"]).tolist() == [6, 6, 6, 6, 5, 6]

@@ -62,7 +62,7 @@ class Findings:
         """What a table's row gives. A cell that is empty, or is no class, gives nothing."""
         given: Given = {}
         with suppress(UserError):
-            given = self._unnamed(row.columns.get(column_key(label_column)))
+            given = self._unnamed(row.columns.get(column_key(label_column))) if self.alone else {}
         for i, (name, labels) in enumerate(self.labels.items()):
             with suppress(UserError):
                 if cell := row.columns.get(column_key(labels.column)) or row.columns.get(column_key(name)):

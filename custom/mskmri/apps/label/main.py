@@ -41,7 +41,11 @@ class ExamLabelApp(MONAILabelApp):
         info = super().info()
         info["train_stats"] = dict(sorted(info["train_stats"].items(), key=lambda item: "epoch" not in item[1]))
         info["bundles"] = {
-            name: {"can_score": own.can_score, "findings": {f.name: f.classes for f in own.model.findings}}
+            name: {
+                "can_score": own.can_score,
+                "plane": own.model.plane,
+                "findings": {f.name: f.classes for f in own.model.findings},
+            }
             for name, own in self.bundles.items()
         }
         return info

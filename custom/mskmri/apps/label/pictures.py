@@ -18,6 +18,7 @@ from mskmri.datasets.records import Record
 from mskmri.errors import UserError
 from mskmri.files import digest, replacing, state_of
 from mskmri.io import geometry
+from mskmri.io.series.contrast import FLUID_SENSITIVE
 from mskmri.io.study import every_series
 from mskmri.io.volume import Volume
 from mskmri.io.volume_files import nifti_image
@@ -108,6 +109,8 @@ def _write(path: Path, volume: Volume | str) -> dict[str, Any]:
     _, tall, wide = geometry.spacings(affine).tolist()
     return {
         "window": [low, high] if high > low else [float(stack.min()), float(stack.max())],
+        "is_fluid_sensitive": info.contrast in FLUID_SENSITIVE,
+        "plane": info.plane,
         "aspect": tall / wide,
         "letters": geometry.letters(affine) if info.has_geometry else [],
         "side": info.identity.side if info.side_is_stated else "",

@@ -46,6 +46,7 @@ def serve(
         MONAI_LABEL_STUDIES=studies if is_remote else str(Path(studies).resolve()),
         MONAI_LABEL_APP_CONF=json.dumps(conf),
         MONAI_LABEL_SESSION_PATH=str(Path(uploads, "sessions")),
+        PYTHONSAFEPATH="1",  # or a folder in the working directory could stand in for a module in its jobs
         MONAI_LABEL_SERVER_PORT=str(port),
         MONAI_LABEL_AUTO_UPDATE_SCORING="false",  # it would start a new process after every request for a sample
     )
@@ -63,7 +64,9 @@ def serve(
     with contextlib.redirect_stdout(None):  # it says that it allows every origin, which is undone below
         from monailabel.app import app
 
-    app_instance()  # a bad bundle or dataset is reported here, before the server runs
+    status = app_instance().datastore().status()  # a bad bundle or dataset is reported here, before the server runs
+    advice = "" if status["completed"] else " To import labels from a table outside the folder, give --labels."
+    print(f"{status['completed']} of {status['total']} exams have a label.{advice * (not is_remote)}")
     app.add_exception_handler(MONAILabelException, lambda _, error: JSONResponse({"detail": error.msg}, 400))
 
     app.add_exception_handler(

@@ -109,7 +109,8 @@ class FolderSource:
             ):
                 own.record.patient = row.patient
                 if own.record.side in (None, row.side):
-                    own.record.series, own.record.split, own.row = row.series, row.split, row
+                    own.record.series, own.record.split, own.record.own = row.series, row.split, row.own
+                    own.row = row
         return exams
 
     def _rows(self) -> list[Record]:

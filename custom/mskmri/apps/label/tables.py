@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mskmri.apps.label.labels import UNSURE, Given
-from mskmri.datasets.records import Record
+from mskmri.datasets.records import Record, split_named
+from mskmri.datasets.sheets import column_key
 from mskmri.model.trained import Model
 
 
@@ -17,7 +18,7 @@ class Labelled(NamedTuple):
 
 
 def for_training(labelled: Sequence[Labelled], model: Model) -> list[dict[str, Any]]:
-    """The exams with a class for any of the model's findings. A test exam of the imported table stays one."""
+    """The exams with a class for any of the model's findings. An imported table's test split and columns stay."""
     rows, names = [], [finding.name for finding in model.findings]
     columns = names if len(names) > 1 else ["label"]
     for record, given, info in labelled:
@@ -29,7 +30,14 @@ def for_training(labelled: Sequence[Labelled], model: Model) -> list[dict[str, A
             row = record.as_row() | {"patient_id": record.patient or "?"} | dict(zip(columns, labels, strict=True))
             row["reader"] = ", ".join(dict.fromkeys(entry["reader"] for entry in latest))
             row["labelled_at"] = max((entry["time"] for entry in latest), default="")
-            rows.append(row | ({"split": "test"} if record.split == "test" else {}))
+            row |= {"split": "test"} if record.split == "test" else {}
+            taken = set(map(column_key, [*row, *given, "split"]))
+            kept = {
+                name: cell
+                for name, cell in record.own.items()
+                if column_key(name) not in taken and not split_named(cell)
+            }
+            rows.append(row | kept)
     return rows
 
 

@@ -154,7 +154,7 @@ def _answer(prediction: Prediction, model: Model) -> dict[str, Any]:
     for name, own in prediction.answers.items():
         scores = enumerate(zip(own.finding.classes, own.probabilities.tolist(), strict=True))
         rows = [{"idx": i, "label": label, "score": score} for i, (label, score) in scores]
-        each[name] = {"prediction": rows, "predicted": own.prediction}
+        each[name] = {"prediction": rows, "predicted": own.prediction, "threshold": own.finding.decision.threshold}
     return ({"findings": each} if len(model.findings) > 1 else each.get(model.finding.name, {})) | answer
 
 

@@ -78,10 +78,17 @@ class Train(TrainTask):
         progress = {"epoch": round(epochs_done, 2), "total_epochs": total, "process": os.getpid()}
         write_json(self.bundle.folder / _OUTCOME, progress, private=True)
 
-    def _train(self, recipe: Path, settings: Mapping[str, Any]) -> None:
+    def _held_out(self, path: Path) -> list[str]:
+        """The test exams of this model and of those before it, which are remembered in `path`."""
+        tested = {fingerprint for fingerprint, split in self.bundle.model.splits().items() if split == "test"}
+        write_json(path, held_out := sorted(tested.union(read_json(path) if path.exists() else ())))
+        return held_out
+
+    def _train(self, recipe: Path, settings: Mapping[str, Any], held_out: list[str]) -> None:
         workflow = open_workflow(self.bundle.folder, "train", [recipe], **settings)
         try:
             self._progress(0, workflow.parser.get_parsed_content("epochs"))
+            workflow.parser.get_parsed_content("job").held_out = held_out
             trainer = workflow.parser.get_parsed_content("train::trainer")
             state = trainer.state
             trainer.add_event_handler(
@@ -115,7 +122,7 @@ class Train(TrainTask):
         settings |= {"findings": named} if named else {"classes": tuple(model.classes)}
         with tempfile.TemporaryDirectory() as scratch:
             write_json(recipe := Path(scratch, "recipe.json"), recipe_of(model.description.recipe))
-            self._train(recipe, settings)
+            self._train(recipe, settings, self._held_out(table.with_suffix(".held_out.json")))
         self._succeed(candidate, table)
         return self.stats()
 

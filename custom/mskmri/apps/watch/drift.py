@@ -85,7 +85,10 @@ def write_drift(state_dir: Path, output_dir: Path) -> None:
 
 
 def _flat(model: Event, row: dict[str, Any]) -> dict[str, Any]:
-    return {"model": model["model"]} | row | {"scanner": row["scanner"].strip(), "marked": ", ".join(row["marked"])}
+    usual = {f"on validation, predicted: {name}": own["called"] for name, own in model["findings"].items()}
+    usual["on validation, unfamiliarity"] = model["unfamiliarity"]
+    texts = {"scanner": row["scanner"].strip(), "marked": ", ".join(row["marked"])}
+    return {"model": model["model"]} | row | texts | usual
 
 
 def _series(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

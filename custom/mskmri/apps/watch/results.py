@@ -116,7 +116,7 @@ class Results:
             self.orthanc.store(content.getvalue())
         self._note_stored(event)
         verdict = f"refused ({', '.join(prediction.causes)})" if prediction.causes else "scored"
-        log.info(f"Study {names['study']}, {slot.path.name}, {names['side'] or 'no side'}: {verdict}.")
+        log.info(f"Study {names['study_uid']}, {slot.path.name}, {names['side'] or 'no side'}: {verdict}.")
 
     def _note_stored(self, result: Event) -> None:
         stored = {

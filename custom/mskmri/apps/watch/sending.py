@@ -51,4 +51,4 @@ class Sender:
         if time.monotonic() >= self._not_before:
             self._pause = min(_LONGEST_PAUSE, 2 * self._pause or 1)
             self._not_before = time.monotonic() + self._pause
-        self.trouble = f"Results cannot be sent to {self.modality} ({reason})."
+        self.trouble = f"Results cannot be sent to {self.modality} ({reason}). Is it running, and does it accept them?"

@@ -2,6 +2,7 @@
 const $ = (id) => document.getElementById(id);
 const viewer = new Viewer(document.querySelector(".viewer"));
 const trail = []; // the exams opened before this one
+let saving = Promise.resolve();
 let info, exams; // from the server
 let current = null; // { id, series, shown, finding, isReady, opinion }
 
@@ -78,24 +79,28 @@ function drawFindings() {
   $("findings").querySelector("[aria-current=true]").scrollIntoView({ block: "nearest" });
 }
 
+// Keys that come faster than labels are saved wait their turn, but only for the exam that was on the screen.
+function labelInTurn(valueOf) {
+  const exam = current;
+  if (!exam.isReady) return null; // nobody labels an exam that they cannot see
+  const turn = saving.then(() => exam === current && exam.isReady && label(exam.finding, valueOf(findings()[exam.finding][1])));
+  saving = turn.catch(() => {});
+  return turn;
+}
+
 async function label(finding, value) {
   const exam = current;
   const reader = $("reader").value.trim();
-  if (!exam?.isReady || value === undefined) return; // nobody labels an exam that is not yet on the screen
+  if (!exam?.isReady || value === undefined) return;
   if (!reader) {
     $("reader").focus();
     throw new Error("Give your name first. It is stored with each label.");
   }
   const wasDone = isDone(exam.id);
   const content = JSON.stringify({ findings: { [findings()[finding][0]]: value }, reader, saw_model: Boolean(exam.opinion) });
-  exam.isReady = false;
-  try {
-    await call("PUT", ["datastore", "label"], { image: exam.id }, form({ label: new File([content], "label.json") }));
-    const stored = await call("GET", ["datastore", "label", "info"], { label: exam.id, tag: "final" });
-    Object.assign(exams[exam.id], { findings: stored.findings, labels: { final: { info: stored } } });
-  } finally {
-    exam.isReady = true;
-  }
+  await call("PUT", ["datastore", "label"], { image: exam.id }, form({ label: new File([content], "label.json") }));
+  const stored = await call("GET", ["datastore", "label", "info"], { label: exam.id, tag: "final" });
+  Object.assign(exams[exam.id], { findings: stored.findings, labels: { final: { info: stored } } });
   say("");
   drawWorklist();
   if (exam !== current) return;
@@ -140,7 +145,8 @@ async function openExam(id, remember = true) {
     if (!(id in exams)) return openExam(ids[0], false);
   }
   exam.series = series;
-  await showSeries(Math.max(0, series.findIndex((own) => !own.fault)));
+  const merit = (own) => (own.fault ? -1 : 2 * (own.plane === info.bundles[model()].plane) + own.is_fluid_sensitive);
+  await showSeries(series.map(merit).indexOf(Math.max(...series.map(merit))));
 }
 
 async function showSeries(number) {
@@ -165,13 +171,21 @@ async function showSeries(number) {
 
 async function askModel() {
   const exam = current;
-  if (!exam || exam.opinion || $("ask").disabled) return;
+  if (!exam || $("ask").disabled) return;
+  if (exam.opinion) {
+    $("switches").querySelector("input").checked = $("opinion").hidden;
+    $("opinion").hidden = !$("opinion").hidden;
+    return viewer.draw();
+  }
+  $("opinion").hidden = false;
+  $("switches").querySelector("input").checked = true;
   $("opinion").textContent = "Scoring…";
   const answer = await call("POST", ["infer", model()], { image: exam.id }).catch((error) => ({ message: error.message }));
   if (exam !== current) return;
   exam.opinion = answer.findings ?? (answer.predicted ? { [answer.finding]: answer } : null);
-  const line = ([name, { predicted, prediction }]) => {
+  const line = ([name, { predicted, prediction, threshold }]) => {
     const scores = prediction.slice(1).map((row) => `${row.label} ${row.score.toFixed(2)}`);
+    if (threshold !== null) scores.push(`threshold ${threshold.toFixed(2)}`);
     return make("p", {}, `${name}: `, make("b", {}, predicted), ` (${scores.join(", ")})`);
   };
   $("opinion").replaceChildren(...Object.entries(exam.opinion ?? {}).map(line), make("small", {}, answer.message));
@@ -200,6 +214,7 @@ async function showHeat() {
   heat.values.forEach((value, i) => { heat.values[i] = (255 * value) / (peak || 1); });
   Object.assign(series.stack, { heat: heat.slice, peak });
   $("switches").hidden = false;
+  $("shown").textContent = `Evidence for ${finding}:`;
   await viewer.draw();
 }
 
@@ -219,7 +234,6 @@ async function followTraining() {
   const stats = info.train_stats[task.request.model];
   const isRunning = ["SUBMITTED", "RUNNING"].includes(task.status);
   const wasRunning = !$("progress").hidden;
-  const lastLine = task.details?.at(-1) ?? "Starting…";
   const figure = stats.best_metric ? ` Validation AUC of the model in use: ${stats.best_metric.toFixed(3)}.` : "";
   $("train").textContent = isRunning ? "Stop" : "Train";
   Object.assign($("progress"), { hidden: !isRunning, max: stats.total_epochs ?? 1, value: stats.epoch ?? 0 });
@@ -227,7 +241,7 @@ async function followTraining() {
     DONE: `${stats.message ?? ""}${figure}`,
     STOPPED: "Stopped. Nothing was changed.",
     ERROR: task.details?.slice(task.details.findLastIndex((line) => line.startsWith("error"))).join(" "),
-  }[task.status] ?? (stats.epoch ? `Epoch ${Math.ceil(stats.epoch)} of ${stats.total_epochs}` : lastLine);
+  }[task.status] ?? (stats.epoch ? `Epoch ${Math.ceil(stats.epoch)} of ${stats.total_epochs}` : "Reading the exams, or saving the model…");
   if (isRunning) setTimeout(attempt(followTraining), 1000);
   else if (wasRunning && stats.replaced) await call("POST", ["scoring", "uncertainty"], {}, "{}");
 }
@@ -251,12 +265,12 @@ const KEYS = {
   "-": () => viewer.magnify(0.8),
   r: () => viewer.reset(),
   f: () => chooseFinding(current.finding + 1),
-  u: () => label(current.finding, ""),
+  u: () => labelInTurn(() => ""),
   m: askModel,
   n: nextExam,
   b: back,
 };
-for (let key = 1; key <= 9; key++) KEYS[key] = () => label(current.finding, findings()[current.finding][1][key - 1]);
+for (let key = 1; key <= 9; key++) KEYS[key] = () => labelInTurn((classes) => classes[key - 1]);
 
 document.addEventListener("keydown", (event) => {
   const key = event.key.toLowerCase();

@@ -1,1 +1,1 @@
-"""`mskmri compare`: several systems on the same splits, in one table."""
+"""Several systems on the same splits, and cross-validation."""

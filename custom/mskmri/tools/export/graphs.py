@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from mskmri.errors import UserError
 from mskmri.inference.runtime import DESCRIPTION, runnable
 from mskmri.model.trained import Model
-from mskmri.networks.classifier import ModuleClassifier
-from mskmri.networks.onnx_runtime import OPSET
+from mskmri.networks.classifier import ModuleClassifier, SliceClassifier
+from mskmri.networks.onnx_runtime import BACKBONE, OPSET
 from mskmri.networks.speed import for_export
 
 TOLERANCE = 1e-4  # of a probability
@@ -59,25 +59,37 @@ def write_torchscript(path: Path, model: Model, embedded: Mapping[str, Any]) -> 
 
 
 class _Assessing(torch.nn.Module):
-    def __init__(self, network: Any) -> None:
-        super().__init__()
-        self.network = network
+    """With `marks`, the backbone's input and output are outputs too, which gives them names."""
 
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.network.assess(*inputs)
+    def __init__(self, network: Any, marks: bool) -> None:
+        super().__init__()
+        self.network, self.ends = network, list[torch.Tensor]()
+        if marks:
+            network.encoder.features = self._features
+
+    def _features(self, slices: torch.Tensor) -> torch.Tensor:
+        slices = slices + 0  # a tensor of its own: the tracer would give the name to a later `.float()` of it
+        self.ends = [slices, self.network.encoder.maps(slices)]
+        return self.ends[1] + 0
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return *self.network.assess(*inputs), *self.ends
 
 
 def write_onnx(path: Path, model: Model) -> None:
     network, inputs = for_export(model.network(), script=False), sample_inputs(model, max(2, slice_counts(model)[0]))
     names, is_study = ["image", "lengths"][: len(inputs)], model.description.reads_whole_study
+    marks = type(network) is SliceClassifier and not network.flips  # its one backbone runs once
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
-            _Assessing(network).eval(),
+            _Assessing(network, marks).eval(),
             inputs,
             path,
             input_names=names,
-            output_names=["logits", "unfamiliarity"],
-            dynamic_axes={"image": {2: "slices"}} | ({"lengths": {1: "series"}} if is_study else {}),
+            output_names=["logits", "unfamiliarity", *BACKBONE * marks],
+            dynamic_axes={"image": {2: "slices"}}
+            | ({"lengths": {1: "series"}} if is_study else {})
+            | {name: {0: "slices"} for name in BACKBONE * marks},
             opset_version=OPSET,
             dynamo=False,  # a few seconds, where the newer exporter takes a minute for a ViT
         )
@@ -85,7 +97,10 @@ def write_onnx(path: Path, model: Model) -> None:
 
 
 def describe_onnx(path: Path, description: Mapping[str, Any]) -> None:
+    """Also moves the backbone's ends from the outputs to where other programs pass over them."""
     graph = onnx.load(path)
+    graph.graph.value_info.extend(graph.graph.output[2:])
+    del graph.graph.output[2:]
     onnx.helper.set_model_props(graph, {DESCRIPTION: json.dumps(description)})
     onnx.save(graph, path)
 

@@ -19,6 +19,7 @@ from mskmri.errors import UserError
 from mskmri.inference.runtime import runnable
 from mskmri.inference.selection import list_for_evaluation
 from mskmri.model.trained import Model
+from mskmri.networks.onnx_runtime import BACKBONE
 from mskmri.training.findings import as_tensor, mean_auc
 
 _CALIBRATION_EXAMS = 32
@@ -72,12 +73,15 @@ def quantise(source: Path, target: Path, model: Model, train: Sequence[Record]) 
     """A CNN gets fixed ranges from `train`. A transformer or a ConvNeXt finds its own as it runs."""
     logging.disable(logging.WARNING)  # advice about its own options
     try:
-        graph = onnx.load(source).graph
+        exact = onnx.load(source)
+        graph = exact.graph
+        graph.output.extend(own for own in graph.value_info if own.name in BACKBONE)  # outputs keep their names
+        del graph.value_info[:]
         if nodes := [node.name for node in graph.node if node.op_type == "MatMul" and "/blocks" in node.name]:
-            quantization.quantize_dynamic(source, target, ["MatMul"], nodes_to_quantize=nodes, **_WEIGHTS)
+            quantization.quantize_dynamic(exact, target, ["MatMul"], nodes_to_quantize=nodes, **_WEIGHTS)
         else:
             quantization.quantize_static(
-                source,
+                exact,
                 target,
                 _Samples(model, train),
                 op_types_to_quantize=["Conv", "Relu", "Add", "MaxPool"],

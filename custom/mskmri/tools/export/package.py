@@ -67,6 +67,7 @@ def export_bundle(
         if int8:
             files.append(copy / "models" / INT8)
             quantisation.quantise(files[1], files[2], model, train)
+            graphs.describe_onnx(files[2], model.description.to_json())
             cost = quantisation.measure(files[2], model, val)
             _accept(cost, max_auc_loss)
             graphs.describe_onnx(files[2], model.description.to_json() | {"int8": cost})
