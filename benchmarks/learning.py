@@ -74,7 +74,7 @@ def one_run(name, seed, data, output):
 def flipped(data, output):
     """A tenth of the labels are flipped, and all 330 exams cross-validated."""
     rows = [own | {"image": data / own["image"]} for own in read_csv(data / "labels.csv")]
-    flips = np.random.default_rng(0).permutation(len(rows))[: len(rows) // 10]
+    flips = np.random.default_rng(1).permutation(len(rows))[: len(rows) // 10]
     for i in flips:
         rows[i]["label"] = 1 - int(rows[i]["label"])
     shutil.rmtree(output / "flipped", ignore_errors=True)
@@ -83,7 +83,7 @@ def flipped(data, output):
     command("-m", "mskmri", "crossvalidate", table.parent, *options, "-o", output / "flipped/out")
     first = {own["exam"] for own in read_csv(output / "flipped/out/doubtful_labels.csv")[: int(0.15 * len(rows))]}
     found = sum(str(rows[i]["image"]) in first for i in flips)
-    print(f"\n{found} of {len(flips)} flips are among the first {len(first)}: {verdict(found / len(flips), 0.7)}")
+    print(f"\n{found} of {len(flips)} flips are among the first {len(first)}: {verdict(found / len(flips), 0.7, 3)}")
 
 
 def main():

@@ -33,9 +33,8 @@ def small_model(output):
         train(
             "knee",
             ["cached"],
-            write_phantoms(output / "small/data", "knee", [30, 30], size=64),
+            write_phantoms(output / "small/data", "knee", [60, 60], size=64, shares=(0.6, 0.4, 0)),
             output / "small",
-            image_size=64,
         )
     return output / "small/bundle"
 
@@ -71,7 +70,7 @@ def soak(output):
                 time.sleep(0.4)
 
         site.watch()
-        (sender := threading.Thread(target=send)).start()
+        (sender := threading.Thread(target=send, daemon=True)).start()
         for victim in ("watcher", "watcher", "orthanc", "watcher", "watcher", "orthanc", "watcher"):
             before = len(site.events("stored"))
             wait_until(lambda before=before: len(site.events("stored")) >= before + 8, 300)

@@ -15,7 +15,7 @@ from mskmri.console import aligned, log
 from mskmri.datasets.prepared import PreparedExam, prepare
 from mskmri.errors import UserError
 from mskmri.files import write_json
-from mskmri.inference.predict import Answer, Prediction, Predictor
+from mskmri.inference.predict import Prediction, Predictor
 from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
 from mskmri.reports import figures, pages
@@ -73,6 +73,10 @@ class EvaluationWriter:
         about = {"proven": finding.is_proven, "decision": finding.rule, "threshold": finding.decision.threshold}
         return about | {"no_anatomy_auc_in_training": finding.validation.no_anatomy_auc}
 
+    def most_doubtful(self, scored: Scored) -> Scored:
+        """Those whose label the model finds least probable come first."""
+        return sorted(scored, key=lambda pair: pair[1].probabilities[pair[1].label])
+
     def _counts(self, scored: Sequence[Prediction]) -> dict[str, Any]:
         causes = Counter(cause for prediction in self.predictions for cause in prediction.causes)
         return {
@@ -124,7 +128,8 @@ class EvaluationWriter:
     def _write_report(self, folder: OutputFolder, summary: dict[str, Any], outcomes: Outcomes, scored: Scored) -> None:
         training = None if "folds" in summary else self.model.description.training
         drawn = figures.draw_all(folder, outcomes, summary, training, len(self.model.findings))
-        errors = [pair for pair in most_doubtful(scored) if pair[1].predicted != pair[1].label]
+        ordered = self.most_doubtful(scored)
+        errors = [pair for pair in ordered if pair[1].predicted != pair[1].label]
         pages.write_page(
             folder,
             "report.html",
@@ -134,7 +139,7 @@ class EvaluationWriter:
             figures={title: pages.data_uri(path.read_bytes()) for title, path in drawn.items()},
             error_count=len(errors),
             errors=errors[:_ERRORS_LISTED],
-            cases=list(self._cases(errors[:_ERRORS_VIEWED] or most_doubtful(scored)[:1])),
+            cases=list(self._cases(errors[:_ERRORS_VIEWED] or ordered[:1])),
             refused=[prediction for prediction in self.predictions if not prediction.answers],
             synthetic=self._is_synthetic,
         )
@@ -155,11 +160,6 @@ class EvaluationWriter:
                 yield case
             if time.monotonic() - began > _VIEWING_SECONDS / len(self.model.findings):
                 return
-
-
-def most_doubtful(scored: Scored) -> list[tuple[Prediction, Answer]]:
-    """Those whose label the model finds least probable come first."""
-    return sorted(scored, key=lambda pair: pair[1].probabilities[pair[1].label])
 
 
 def _headline(summary: dict[str, Any], each: dict[str, dict[str, Any]]) -> list[tuple[str, str]]:

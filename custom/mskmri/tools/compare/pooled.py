@@ -7,6 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from scipy.special import logit
+
 from mskmri.datasets.cache import Entry
 from mskmri.inference.predict import Answer, Prediction, Predictor
 from mskmri.interface import load
@@ -14,7 +17,7 @@ from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
 from mskmri.reports.analysis import Analysis, Scored, flat, outcomes_of
 from mskmri.reports.metrics import summarise
-from mskmri.reports.results import EvaluationWriter, most_doubtful
+from mskmri.reports.results import EvaluationWriter
 from mskmri.reports.table import read_probabilities, row_of
 
 FILES = ("predictions.csv", "folds.csv", "doubtful_labels.csv")
@@ -61,7 +64,10 @@ class PooledWriter(EvaluationWriter):
             folds.append({"fold": fold, "proven": trained.is_proven, "threshold": trained.decision.threshold})
             folds[-1] |= summarise(outcomes_of(own, finding.classes))
         self._folds += [{"finding": finding.name} | flat(fold) for fold in folds]
-        self._doubts += [self._doubt(rank, *pair) for rank, pair in enumerate(most_doubtful(scored), 1)]
+        doubts = self._doubts_of(scored)
+        self._doubts += [
+            self._row(scored[i][0], scored[i][1], rank, doubts[i]) for rank, i in enumerate(np.argsort(-doubts), 1)
+        ]
         about = {"decision": "by each fold's own threshold", "threshold": None, "no_anatomy_auc_in_training": None}
         return about | {
             "model": self.model.description.title,
@@ -69,7 +75,26 @@ class PooledWriter(EvaluationWriter):
             "folds": folds,
         }
 
-    def _doubt(self, rank: int, prediction: Prediction, answer: Answer) -> dict[str, Any]:
+    def most_doubtful(self, scored: Scored) -> Scored:
+        return [scored[i] for i in np.argsort(-self._doubts_of(scored))]
+
+    def _doubts_of(self, scored: Scored) -> np.ndarray:
+        """0 for an exam that scores as its fold's others with that label do, and 1 for one that scores as the rest.
+
+        Probabilities would not do: each fold is calibrated on a few exams, whose labels are just as doubtful.
+        """
+        folds, labels = np.array([(self.fold_of[id(p.record)], answer.label) for p, answer in scored]).T
+        odds, doubts = (
+            logit(np.clip([answer.probabilities for _, answer in scored], 1e-8, 1 - 1e-8)),
+            np.zeros(len(scored)),
+        )
+        for fold, label in set(zip(folds, labels, strict=True)):
+            own, rest = (odds[(folds == fold) & side, label] for side in (labels == label, labels != label))
+            gap = max(own.mean() - rest.mean(), odds[folds == fold, label].std(), 1e-6)
+            doubts[(folds == fold) & (labels == label)] = (own.mean() - own) / gap
+        return doubts
+
+    def _row(self, prediction: Prediction, answer: Answer, rank: int, doubt: float) -> dict[str, Any]:
         record, finding = prediction.record, answer.finding
         assert answer.label is not None
         return {
@@ -80,6 +105,7 @@ class PooledWriter(EvaluationWriter):
             "label": finding.classes[answer.label],
             "prediction": answer.prediction,
             "probability_of_label": float(answer.probabilities[answer.label]),
+            "doubt": round(float(doubt), 4),
             "fold": self.fold_of[id(record)],
         }
 
@@ -89,6 +115,6 @@ class PooledWriter(EvaluationWriter):
         rows_with_folds = [
             {("table_fold" if k == "fold" else k): v for k, v in row.items()} | {"fold": fold} for row, fold in rows
         ]
-        doubts = sorted(self._doubts, key=lambda row: row["probability_of_label"])
+        doubts = sorted(self._doubts, key=lambda row: -row["doubt"])
         for name, own in zip(FILES, (rows_with_folds, self._folds, doubts), strict=True):
             self.folder.write_table(name, own)
