@@ -40,6 +40,7 @@ class Orthanc:
             )
         self.url, self.session = url.rstrip("/"), requests.Session()
         self.session.trust_env = False  # or a proxy's setting would carry images elsewhere
+        self.session.headers["Accept-Encoding"] = "identity"  # packing an image takes longer than sending it
         self.session.verify = os.environ.get("REQUESTS_CA_BUNDLE", True)
         self.session.mount(self.url, HTTPAdapter(max_retries=Retry(1, allowed_methods=None)))  # an idle line is closed
         if USERNAME in os.environ:

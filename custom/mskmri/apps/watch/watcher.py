@@ -20,7 +20,7 @@ from mskmri.console import log
 from mskmri.errors import UserError
 from mskmri.outputs import OutputFolder
 
-_POLL_SECONDS, _OUTAGE_SECONDS, _BEAT_SECONDS = 0.2, 1, 2
+_POLL_SECONDS, _OUTAGE_SECONDS, _BEAT_SECONDS = 0.1, 1, 2
 
 
 def watch(
