@@ -1,6 +1,6 @@
 """The comparisons in docs/results.md, each one `mskmri compare`.
 
-Usage: python -m benchmarks.systems OUTPUT [ablation] [weights1] [weights2] [weights3] [architectures] [recipes]
+Usage: python -m benchmarks.systems OUTPUT [ablation] [architectures] [recipes] [weightsSEED] [precisionSEED]
 """
 
 import sys
@@ -35,16 +35,9 @@ WEIGHTS = ["backbone=resnet18+learning_rate=3e-5+start_rate=null", "default"]
 
 def arguments(name, output):
     if name == "ablation":
-        return [
-            real_data("brain-halves"),
-            "--set",
-            "knee_ablation",
-            "--rows",
-            "precision=float32",
-            "--seed",
-            "1",
-            *SMALL,
-        ]
+        return [real_data("brain-halves"), "--set", "knee_ablation", "--seed", "1", *SMALL]
+    if name.startswith("precision"):
+        return [real_data("brain-halves"), "--rows", "precision=float32", "default", "--seed", name[-1], *SMALL]
     if name.startswith("weights"):
         return [real_data("brain-halves"), "--folds", "3", "--seed", name[-1], "--rows", *WEIGHTS, *SMALL]
     if name == "recipes":
@@ -55,7 +48,8 @@ def arguments(name, output):
 
 def main():
     output = Path(sys.argv[1])
-    for name in sys.argv[2:] or ["ablation", "weights1", "weights2", "weights3", "architectures", "recipes"]:
+    seeded = [f"{name}{seed}" for name in ("weights", "precision") for seed in (1, 2, 3)]
+    for name in sys.argv[2:] or ["ablation", "architectures", "recipes", *seeded]:
         mskmri(["compare", *map(str, arguments(name, output)), "--bundle", "knee_acl_tslice", "-o", str(output / name)])
 
 

@@ -3,8 +3,10 @@ import re
 
 import pytest
 
+from mskmri import cli
 from mskmri.cli import main
 from mskmri.tools import demo
+from mskmri.tools.wheels import requirements
 from tests.helpers import KNEE, OVERLAYS, ROOT, SHOULDER, TINY, shell
 
 
@@ -60,3 +62,14 @@ def test_the_docs_links_lead_somewhere_and_name_every_overlay():
                 anchor
             )
     assert not [path.stem for path in OVERLAYS.iterdir() if f"`{path.stem}`" not in "".join(pages.values())]
+
+
+def test_a_setting_may_come_before_the_folder():
+    words = ["check", "--labels", "t.csv", "DATA", "--skip-unusable", "--bundle", "knee", "--augmentation#shift=0"]
+    arguments = cli._parse(words)
+    assert arguments.data.name == "DATA"
+    assert arguments.overrides == {"labels": "t.csv", "skip_unusable": "true", "augmentation#shift": 0}
+
+
+def test_an_extra_brings_only_what_this_platform_needs():
+    assert len(requirements("xgboost")) == 1 and not set(requirements("xgboost")) & set(requirements())

@@ -10,11 +10,11 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from mskmri import __version__
 from mskmri.config.workflows import BUNDLES, find_bundle, find_overlay, init_bundle
 from mskmri.errors import Cause, UserError, user_error_behind
+from mskmri.spelling import BOOLEANS
 
 Arguments = argparse.Namespace
 _ACCEPT = f"score in spite of these, with a note: all, or some of {','.join(Cause)}"
@@ -28,8 +28,10 @@ def _require(module: str, extra: str) -> None:
         )
 
 
-def _is_true(word: str) -> bool:
-    return word.lower() in ("true", "1", "yes")
+def true_or_false(word: str) -> bool:
+    if word.lower() not in BOOLEANS:
+        raise ValueError(word)
+    return BOOLEANS[word.lower()]
 
 
 def _demo(arguments: Arguments) -> None:
@@ -57,10 +59,11 @@ def _check(arguments: Arguments) -> None:
 
 def _threshold(arguments: Arguments) -> None:
     from mskmri.model.saving import set_threshold
-    from mskmri.training.publish import verdicts
+    from mskmri.model.verdicts import verdicts
 
-    point = {key: getattr(arguments, key) for key in ("operating_point", "operating_class", "target_sensitivity")}
-    print(f"{verdicts(set_threshold(arguments.bundle, arguments.finding, **point))}\nExport it again if you had.")
+    point = arguments.operating_point, arguments.operating_class, arguments.target_sensitivity
+    print(verdicts(set_threshold(arguments.bundle, arguments.finding, *point)))
+    print("Export it again if you had.")
 
 
 def _export(arguments: Arguments) -> None:
@@ -88,6 +91,8 @@ def _label(arguments: Arguments) -> None:
 
 
 def _watch(arguments: Arguments) -> None:
+    if importlib.util.find_spec("highdicom") is None:
+        raise UserError("DICOM reports need `pip install highdicom`, which on this Python needs a C++ compiler.")
     from mskmri.apps.watch.watcher import watch
 
     options = {key: getattr(arguments, key) for key in ("send_to", "explain", "backlog")}
@@ -191,8 +196,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", "-o", type=Path)
     add("--series", help="a series' number or description, in place of the bundle's rules")
     add("--accept", default=os.environ.get("MSKMRI_ACCEPT", ""), help=_ACCEPT)
-    explain = {"nargs": "?", "const": "true", "default": os.environ.get("MSKMRI_EXPLAIN", "false")}
-    add("--explain", type=_is_true, help="add a series of heatmaps", **explain)
+    explain = {"nargs": "?", "const": "true", "default": os.environ.get("MSKMRI_EXPLAIN") or "false"}
+    add("--explain", type=true_or_false, help="add a series of heatmaps", **explain)
 
     add = command(_label, "start the MONAI Label app", takes_settings=True)
     add("bundles", nargs="+", type=Path, metavar="BUNDLE", help="a bundle, or an exported file in its models folder")
@@ -208,7 +213,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--state_dir", type=Path, required=True, metavar="DIR", help="for the audit log")
     add("--send_to", metavar="MODALITY", help="have Orthanc send results on to this one of its DicomModalities")
     add("--backlog", action="store_true", help="also score the studies that Orthanc already has")
-    add("--explain", type=_is_true, nargs="?", const=True, default=True, help="add heatmaps (default: true)")
+    add("--explain", type=true_or_false, nargs="?", const=True, default=True, help="add heatmaps (default: true)")
     add("--accept", default="", help=_ACCEPT)
 
     add = command(_health, "say whether a watcher is well, and exit with 1 if it is not")
@@ -247,31 +252,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _overrides(words: Sequence[str], arguments: Arguments) -> dict[str, Any]:
-    """`--name value`, `--name=value`, or `--name` alone for true."""
-    texts: dict[str, str] = {}
-    key = None
-    for word in words:
-        if word.startswith("--") and arguments.takes_settings:
-            name, equals, text = word[2:].partition("=")
-            name = name.replace("-", "_")
-            if name in texts:
-                arguments.parser.error(f"--{name} is given twice")
-            texts[name], key = (text, None) if equals else ("true", name)
-        elif key:
-            texts[key], key = word, None
-        else:
-            arguments.parser.error(f"unrecognised argument: {word}")
-    if not texts:
-        return {}
-    from mskmri.config.settings import from_text
+def _parse(argv: Sequence[str] | None) -> Arguments:
+    """An unknown `--name value` is a setting of the bundle's, and `--name` alone is true."""
+    parser = _parser()
+    first, rest = parser.parse_known_args(argv)
+    flags = {word.partition("=")[0] for word in rest if word.startswith("--") and first.takes_settings}
+    for flag in flags:
+        first.parser.add_argument(flag, dest=flag, nargs="?", const="true", action="append", help=argparse.SUPPRESS)
+    arguments, rest = parser.parse_known_args(argv)
+    if rest:
+        first.parser.error(f"unrecognised argument: {rest[0]}")
+    arguments.overrides = {}
+    for flag in sorted(flags):
+        from mskmri.config.settings import from_text
 
-    return {name: from_text(name, text) for name, text in texts.items()}
+        name, (text, *more) = flag[2:].replace("-", "_"), getattr(arguments, flag)
+        if more or name in arguments.overrides:
+            first.parser.error(f"--{name} is given twice")
+        arguments.overrides[name] = from_text(name, text)
+    return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments, rest = _parser().parse_known_args(argv)
-    arguments.overrides = _overrides(rest, arguments)
+    arguments = _parse(argv)
     log = logging.getLogger("mskmri")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
     log.setLevel(logging.INFO)

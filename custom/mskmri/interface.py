@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from mskmri.config.workflows import open_workflow
-from mskmri.datasets.layouts import exams_in
+from mskmri.datasets.folders import exams_in
 from mskmri.datasets.prepared import PreparedExam, Refusal, prepare_each_side
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError, user_error_behind
 from mskmri.files import shipped
 from mskmri.inference.predict import Answer, Prediction, Predictor
 from mskmri.inference.runtime import bundle_and_file
+from mskmri.io.geometry import check_side
 from mskmri.model.trained import Model
 from mskmri.reports import pages
 from mskmri.reports.grid import on_own_grid
@@ -132,7 +133,7 @@ class LoadedModel:
             raise UserError("give the exam's path, not its pixels: the model reads and prepares an exam itself.")
         name = self.predictor.settings.series if series is None else str(series)
         records = exams_in(Path(path), self.model.plane, self.model.description.reads_whole_study)
-        return [replace(record, series=name, side=side) for record in records]
+        return [replace(record, series=name, side=check_side(side)) for record in records]
 
     def __repr__(self) -> str:
         return f"<{self.model.version}: {self.model.subject}>"

@@ -39,7 +39,8 @@ Written = dict[str, list[str | None]]  # each name's hashes, the latest last
 def written_in(folder: Path) -> Written:
     written: Written = defaultdict(list)
     is_marked = (folder / MARKER).is_file()
-    for line in (folder / MARKER).read_bytes().splitlines() if is_marked else []:
+    lines = (folder / MARKER).read_bytes().splitlines() if is_marked else []
+    for line in lines:
         with suppress(ValueError):  # a line that a crash cut short
             name, content = json.loads(line)
             if ".." not in Path(name).parts and not Path(name).is_absolute():

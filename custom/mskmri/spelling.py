@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
 
 def canonical(value: object) -> str:
     """One spelling for what a spreadsheet may have saved as `007`, `7` or `7.0`, or in another case."""

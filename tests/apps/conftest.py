@@ -34,6 +34,8 @@ def running(words, url, log, **options):
     process = started(words, url, log, **options)
     try:
         yield
+        process.terminate()
+        process.wait(60)
     finally:
         process.kill()
         process.wait()

@@ -1,12 +1,15 @@
 import importlib.util
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
+from mskmri import SliceEncoder, for_findings
 from mskmri.baselines import ELNet
 from mskmri.baselines.classical import CLASSIFIERS
+from mskmri.baselines.pyramid import Pyramid, PyramidClassifier
 from mskmri.cli import main
 from mskmri.config.workflows import open_workflow
 from mskmri.io.geometry import PLANES
@@ -177,3 +180,10 @@ def test_three_planes_from_folders_and_from_one_study(fusion, options, mrnet, tm
     assert "no coronal series" in refusal(infer, bundle, write_series(tmp_path / "one"), tmp_path / "out")
     np.save(tmp_path / "lone.npy", stack())
     assert "it is one stack" in refusal(infer, bundle, tmp_path / "lone.npy", tmp_path / "out")
+
+
+def test_each_finding_takes_its_own_surest_level_of_the_pyramid():
+    network = PyramidClassifier(SliceEncoder(partial(Pyramid, "elnet"), image_size=128, pretrained=False), 4)
+    scores = torch.tensor([[[0.0, 3, 0, -3], [0, -1, 0, 4]]])
+    found = for_findings(network, [2, 2]).combine(scores).exp()[0, 1::2]
+    torch.testing.assert_close(found, torch.tensor([3.0, 4]).sigmoid())

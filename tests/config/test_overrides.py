@@ -134,3 +134,25 @@ def test_the_real_command_gives_one_message_from_any_folder(binary_data, tmp_pat
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "cannot be downloaded" in done.stderr and "--pretrained FILE" in done.stderr
     assert not Model.in_bundle(KNEE).is_trained
+
+
+@pytest.mark.parametrize("text", ["{'train':0.8,'val':0.2,'test':0}", "train=0.8,val=0.2,test=0"])
+def test_shares_are_read_the_same_by_both_commands(text):
+    meant = {"train": 0.8, "val": 0.2, "test": 0}
+    assert settings("--split_shares", text).get_parsed_content("settings").split_shares == meant
+    assert open_workflow(KNEE, "train", split_shares=text).parser.get_parsed_content("settings").split_shares == meant
+
+
+def test_a_class_may_be_called_none():
+    assert settings("--classes", "none,partial,full", "--operating_class", "none")["operating_class"] == "none"
+
+
+def test_a_findings_classes_come_from_the_named_column(tmp_path):
+    (tmp_path / "labels.csv").write_text("image,Diagnosis\na,yes\nb,no\n")
+    parser = settings("--dataset_dir", str(tmp_path), "--columns", "label=Diagnosis", "--findings", "Cyst")
+    assert list(parser["classes"]) == ["no", "yes"]
+
+
+@pytest.mark.parametrize("setting", [{"allow_overlap": True}, {"device": "gpu"}, {"device": "cuda:99"}])
+def test_inference_names_a_setting_that_cannot_be_meant(knee, binary_data, tmp_path, setting):
+    assert f"--{min(setting)} " in refusal(infer, knee, binary_data, tmp_path, **setting)

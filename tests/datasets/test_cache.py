@@ -8,9 +8,12 @@ import torch
 
 from mskmri.cli import main
 from mskmri.config.workflows import open_workflow
+from mskmri.datasets.cache import ExamCache
+from mskmri.datasets.records import Record
 from mskmri.datasets.upkeep import size_of
+from mskmri.model.trained import Model
 from mskmri.training.embeddings import EmbeddingCache
-from tests.helpers import KNEE, OVERLAYS, TINY, refusal, train, write_arrays
+from tests.helpers import KNEE, OVERLAYS, TINY, refusal, stack, train, write_arrays
 
 FROZEN = {"backbone": "test_vit", "image_size": 64}
 
@@ -82,3 +85,14 @@ def test_what_is_outdated_goes_and_nothing_that_is_not_ours(data, tmp_path, caps
     aged(*list(cache.glob("[!.]*.json"))[:8], days=31)
     assert main(words) == 0 and len(list(cache.glob("*/"))) == 30
     assert main([*words, "--clear"]) == 0 and size_of(cache) < 200 and mine.exists()
+
+
+def test_a_change_in_a_detached_data_file_renews_the_entry(tmp_path):
+    (header := tmp_path / "a[1].nhdr").write_text(
+        "NRRD0004\ntype: ushort\ndimension: 3\nsizes: 20 24 5\nendian: little\nencoding: raw\ndata file: b.raw\n"
+    )
+    cache, names = ExamCache(Model.in_bundle(KNEE).preprocessing(), "settings", tmp_path), set()
+    for seed in (0, 1):
+        (tmp_path / "b.raw").write_bytes(stack(seed).tobytes())
+        names.add(cache.fill([Record("a", header)])[0].name)
+    assert len(names) == 2

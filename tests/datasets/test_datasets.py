@@ -88,6 +88,34 @@ def test_an_unclosed_quote_loses_no_row(folder):
     assert len(listed(folder)) == 2
 
 
+def test_ditto_marks_lose_no_row(folder):
+    (folder / "labels.csv").write_text('image,notes,label,more\nscans/0007,",1,x\nscans/7,y,1,x\nscans/0010,",0,x\n')
+    assert "row 2: a quotation mark" in refusal(listed, folder)
+
+
+@pytest.mark.parametrize("cell", ['"Findings:\nTear, effusion, bruise."', '"old, partial;"'])
+def test_a_well_quoted_report_is_one_cell(folder, cell):
+    rows = f"image,label,report\nscans/0007,1,{cell}\n" + f"scans/0010,0,{'long ' * 9000}\n" * 4
+    (folder / "labels.csv").write_text(rows)
+    assert len(listed(folder)) == 2
+
+
+def test_a_side_is_understood_or_named(folder):
+    (folder / "labels.csv").write_text("image,label,Laterality\nscans/0007,1,L\nscans/0010,0,bilateral")
+    assert [record.side for record in list_dataset(folder, FINDING).checked().records] == ["left", None]
+    (folder / "labels.csv").write_text("image,label,side\nscans/0007,1,lef\nscans/0010,0,2")
+    assert all(word in refusal(listed, folder) for word in ("'lef'", "'2'", "side=none"))
+    assert len(listed(folder, columns={"side": "none"})) == 2
+
+
+def test_class_folders_hold_studies_for_a_model_of_whole_studies(tmp_path):
+    for study in ("intact/a", "intact/b", "torn/c"):
+        (tmp_path / study).mkdir(parents=True)
+        for series in ("sag_t1", "sag_t2"):
+            np.save(tmp_path / study / series, stack())
+    assert listed(tmp_path, whole_study=True) == [("a", 0, None), ("b", 0, None), ("c", 1, None)]
+
+
 def test_usual_other_names_for_patient_and_split(folder):
     (folder / "labels.csv").write_text("image,label,participant_id,Set\nscans/0007,1,a,train\nscans/0010,0,b,test")
     assert [(r.patient, r.split) for r in list_dataset(folder, FINDING).records] == [("a", "train"), ("b", "test")]

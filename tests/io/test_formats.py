@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mskmri import read_exam
+from mskmri import SeriesRules, read_exam
 from mskmri.io import walk
 from mskmri.io.discovery import find_exams
+from mskmri.io.study import read_study
 from tests.helpers import make_series, refusal, stack, write_series
 
 
@@ -149,3 +150,19 @@ def test_unread_formats_are_listed_and_masks_are_not(tmp_path):
     for name in ("a.npy", "a_seg.npy", "b.mha", "c.tar.gz", "d.tif", "notes.txt"):
         (tmp_path / name).write_bytes(b"content")
     assert [exam.name for exam in find_exams(tmp_path)] == ["a.npy", "b.mha", "c.tar.gz", "d.tif"]
+
+
+@pytest.mark.parametrize("mask", ["sag_seg.npy", "masks/lesion.npy"])
+def test_a_mask_in_an_exams_folder_is_never_the_image(tmp_path, mask):
+    (tmp_path / "masks").mkdir()
+    np.save(tmp_path / "image.npy", stack())
+    np.save(tmp_path / mask, stack() % 2)
+    (series,) = read_study(tmp_path, "sagittal", rules=SeriesRules())
+    assert (read_exam(tmp_path, "sagittal")[0].numpy() == stack()).all() and (series[0].numpy() == stack()).all()
+    assert "no series is called 't2'" in refusal(read_exam, tmp_path, series="t2")
+
+
+def test_a_side_has_one_spelling(tmp_path):
+    np.save(path := tmp_path / "a.npy", stack())
+    assert read_exam(path, side="Left").meta["exam"].identity.side == "left"
+    assert "not left or right" in refusal(read_exam, path, side="L")

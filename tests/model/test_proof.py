@@ -7,7 +7,7 @@ from scipy.stats import mannwhitneyu
 from mskmri.model.decision import OperatingPoint
 from mskmri.model.proof import LEVEL, p_against_chance
 from mskmri.model.trained import Model
-from mskmri.training.publish import verdicts
+from mskmri.model.verdicts import verdicts
 from tests.helpers import KNEE, evaluate, infer, read_rows, refusal, train, write_arrays, write_rows
 
 
@@ -82,3 +82,11 @@ def test_the_default_threshold_finds_a_rare_class(shares):
     called = OperatingPoint(classes).fit(*validation)(probabilities)
     assert min((called[labels == k] == k).mean() for k in range(len(shares))) > 0.55
     assert (OperatingPoint(classes, "accuracy").fit(*validation)(probabilities)[labels == 1] == 1).mean() < 0.2
+
+
+@pytest.mark.parametrize(("p", "is_proven"), [(0.02, False), (0.008, True)])
+def test_one_lucky_finding_of_three_proves_no_model(reader, p, is_proven):
+    model = Model.in_bundle(reader)
+    for finding, own in zip(model.findings, (p, 0.5, 0.5), strict=True):
+        finding.validation.p_against_chance = own
+    assert model.is_proven == is_proven != ("all the same" in verdicts(model))

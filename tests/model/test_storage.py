@@ -122,7 +122,7 @@ def test_saving_loading_and_changing_the_threshold_at_once(own_knee, knee, binar
 
     def change_threshold():
         for rule in ("accuracy", "sensitivity") * 10:
-            set_threshold(own_knee, operating_point=rule)
+            set_threshold(own_knee, None, rule, None, 0.9)
 
     def load():
         for _ in range(20):
@@ -166,3 +166,9 @@ assert failures > 2
         pytest.skip("this user cannot mount a small file system")
     done = subprocess.run([*isolate, sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_later_training_keeps_a_changed_threshold_rule(own_knee):
+    set_threshold(own_knee, None, "sensitivity", None, 0.1)
+    config = json.loads((own_knee / "configs/train.json").read_text())
+    assert (config["operating_point"], config["target_sensitivity"]) == ("sensitivity", 0.1)

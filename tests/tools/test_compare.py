@@ -25,9 +25,9 @@ def test_every_set_names_real_overlays(name):
     assert len(parse_rows([name], find_bundle(SETS[name]["bundle"] or "knee_acl_tslice"))) == len(SETS[name]["rows"])
 
 
-def test_a_failed_row_loses_nothing_and_finished_rows_are_not_repeated(binary_data, tmp_path, monkeypatch):
+def test_a_failed_row_loses_nothing_and_finished_rows_are_not_repeated(binary_data, tmp_path, monkeypatch, capsys):
     rows = ["--rows", "default", "backbone=absent", "cross_entropy+no_attention"]
-    assert compare(binary_data, tmp_path, *rows) == 1
+    assert compare(binary_data, tmp_path, *rows) == 1 and "Next:" not in capsys.readouterr().out
     table = read_rows(tmp_path / "comparison.csv")
     assert [row["status"] for row in table] == ["ok", "failed", "ok"] and "no backbone" in table[1]["message"]
     scored = read_rows(tmp_path / "runs/default/split/eval/predictions.csv")
@@ -38,7 +38,7 @@ def test_a_failed_row_loses_nothing_and_finished_rows_are_not_repeated(binary_da
     assert float(table[0]["gflops_per_exam"]) > 0 and "published" not in (tmp_path / "comparison.md").read_text()
 
     monkeypatch.setattr(experiment, "run_workflow", None)
-    assert compare(binary_data, tmp_path, "--rows", "default", "cross_entropy+no_attention") == 0
+    assert compare(binary_data, tmp_path, "--rows", "default", "cross_entropy+no_attention", "--num_workers", "0") == 0
     assert compare(binary_data, tmp_path, "--rows", "default", "--seed", "1") == 1  # another setting is another run
 
 
@@ -126,3 +126,9 @@ def test_an_interrupted_row_goes_on_from_its_last_epoch(binary_data, tmp_path, m
         assert compare(binary_data, tmp_path, "--rows", "epochs=2") == 130
     assert compare(binary_data, tmp_path, "--rows", "epochs=2") == 0
     assert capsys.readouterr().out.count("Epoch 1/2") == 1
+
+
+def test_no_fold_scores_what_its_starting_model_has_learned(knee, binary_data, tmp_path, capsys):
+    words = ["--bundle", "knee_acl_tslice", "--folds", "2", "--start_from", str(knee), "-o", str(tmp_path)]
+    assert main(["crossvalidate", str(binary_data), *words]) == 1
+    assert "has already seen" in "".join(capsys.readouterr())

@@ -87,7 +87,9 @@ class ReportWriter(Operator):
         for prediction, sources in op_input.receive("result"):
             record = prediction.record
             stem = f"{record.stem}-{digest(record.exam, prediction.identity.study_uid, model_key(self.model))[:8]}"
-            self.table.folder.remove(f"{stem}-heatmap/*", f"{stem}-report.dcm")  # this model's, from an earlier run
+            results = self.table.folder
+            if any((results.path / f"{stem}-{kind}").exists() for kind in ("heatmap", "report.dcm")):
+                results.remove(f"{stem}-heatmap/*", f"{stem}-report.dcm")  # this model's, from an earlier run
             if prediction.answers:
                 try:
                     self._write(prediction, sources, stem)
@@ -101,9 +103,8 @@ class ReportWriter(Operator):
         for answer in prediction.answers.values():
             for number, explanation in enumerate(answer.explanations, 1):
                 is_alone = len(self.model.findings) == len(answer.explanations) == 1
-                answer.heatmaps.append(
-                    folder := f"{stem}-heatmap" + f"/{answer.finding.stem}-{number}" * (not is_alone)
-                )
+                folder = f"{stem}-heatmap" if is_alone else f"{stem}-heatmap/{answer.finding.stem}-{number}"
+                answer.heatmaps.append(folder)
                 images = heatmap_series(explanation, answer, self.model, sources)
                 files |= {f"{folder}/{image.InstanceNumber:04d}.dcm": image for image in images}
         files[f"{stem}-report.dcm"] = structured_report(prediction, self.model, sources)

@@ -13,6 +13,7 @@ from torch import nn
 from mskmri import distributed
 from mskmri.errors import UserError
 from mskmri.networks.heads import masked_mean
+from mskmri.training.findings import UNKNOWN, as_classes
 from mskmri.training.step import Batch, Step, hand_over, pack
 
 _SEEDED = {"random_state": 0}
@@ -112,8 +113,9 @@ class CollectStep(Step):
         self.head.collecting = self._embeddings
         scores = engine.network.eval()(packed, lengths)
         self.head.collecting = None
-        self._labels.append(labels[:, 0].round().long().to(engine.state.device))
+        self._labels.append(as_classes(labels[:, 0]).to(engine.state.device))
         if engine.state.iteration % engine.state.epoch_length == 0:
-            self.head.set_examples(torch.cat(self._embeddings), torch.cat(self._labels))
+            classes = torch.cat(self._labels)
+            self.head.set_examples(torch.cat(self._embeddings)[classes != UNKNOWN], classes[classes != UNKNOWN])
             self._embeddings, self._labels = [], []
         return hand_over(engine, batch, scores[:, 0], labels, loss=0.0, counts=True)

@@ -86,5 +86,8 @@ class PyramidClassifier(SliceClassifier):
         super().__init__(encoder, _LevelHeads(encoder.backbone.widths, num_classes, one_logit), num_classes, **options)
 
     def combine(self, scores: torch.Tensor) -> torch.Tensor:
-        level = scores.log_softmax(dim=2)[:, :, :1].argmin(dim=1, keepdim=True)
-        return scores.gather(1, level.expand(-1, -1, scores.shape[2]))[:, 0].log_softmax(dim=1)
+        each = []
+        for own in scores.split(self.sizes, dim=2):
+            level = own.log_softmax(dim=2)[:, :, :1].argmin(dim=1, keepdim=True)
+            each.append(own.gather(1, level.expand(-1, -1, own.shape[2]))[:, 0].log_softmax(dim=1))
+        return torch.cat(each, dim=1)

@@ -10,6 +10,7 @@ from mskmri.config.settings import Settings, recipe_of
 from mskmri.console import log
 from mskmri.datasets.findings import classes_in, findings_of, output_names
 from mskmri.datasets.layouts import label_values, own_classes, own_findings
+from mskmri.model.building import reads_whole_study
 from mskmri.model.naming import finding_name
 from mskmri.model.trained import Model
 
@@ -23,28 +24,17 @@ def adapt_training(
         own: the bundle's train.json.
         given: the entries that the user chose.
     """
-    root, changes = Path(settings.bundle_root), dict[str, Any]()
-    if not (settings.dataset_dir or settings.labels or {*given} & {*settings.recipe, "columns", "findings"}):
-        if (root / "models/model.json").exists():  # `monai.bundle.load` would copy only the weights that happen to fit
-            changes["network_def"] = f"$mskmri.open_model({str(root)!r}).network()"
-        return changes
-    if settings.start_from:
-        earlier = Model.in_bundle(settings.start_from).require_trained()
-        changes = {"findings": None} | recipe_of(earlier.description.recipe)
-        changes |= {"classes": output_names(earlier.label_columns), "finding": earlier.finding.name}
-    elif settings.dataset_dir and not (settings.labels or settings.label_map or "classes" in given):
-        names = own_classes(Path(settings.dataset_dir), settings.classes, settings.task)
-        if names:
-            log.info(f"The classes are the dataset's own: {', '.join(names)}. --classes sets their order.")
-            changes["classes"] = names
-    changes = {key: value for key, value in changes.items() if key not in given}
-    named = changes.get("findings", settings.findings)
+    root = Path(settings.bundle_root)
+    is_run = settings.dataset_dir or settings.labels or {*given} & {*settings.recipe, "columns", "findings"}
+    if not is_run:  # `monai.bundle.load` builds network_def, and would copy only the weights that happen to fit
+        is_trained = (root / "models/model.json").exists()
+        return {"network_def": f"$mskmri.open_model({str(root)!r}).network()"} if is_trained else {}
+    known = _from_start(settings.start_from) if settings.start_from else _from_folders(settings, given)
+    known |= _same_test_split(settings, given)
+    changes = {key: value for key, value in known.items() if key not in given}
     if "classes" in given and "findings" not in given:
-        named = changes["findings"] = None
-    elif not (named or settings.start_from or {"task", "findings"} & {*given}) and settings.dataset_dir:
-        loader = settings.recipe["preprocessing"].get("transforms", [{}])[0]
-        named = own_findings(Path(settings.dataset_dir), settings.labels, "LoadImageStudyd" in str(loader))
-    if named:
+        changes["findings"] = None
+    elif named := changes.get("findings", settings.findings) or _own_findings(settings, given):
         changes |= _for_findings(settings, named, given)
         return changes | (_keeping_sides_apart(settings.recipe | changes, given) if len(named) > 1 else {})
     classes, column = list(changes.get("classes", settings.classes)), (settings.columns or {}).get("label")
@@ -53,11 +43,50 @@ def adapt_training(
     return changes
 
 
+def _from_start(bundle: str) -> dict[str, Any]:
+    earlier = Model.in_bundle(bundle).require_trained()
+    names = {"classes": output_names(earlier.label_columns), "finding": earlier.finding.name}
+    return {"findings": None} | recipe_of(earlier.description.recipe) | names
+
+
+def _from_folders(settings: Settings, given: Collection[str]) -> dict[str, Any]:
+    if not settings.dataset_dir or settings.labels or settings.label_map or "classes" in given:
+        return {}
+    if not (names := own_classes(Path(settings.dataset_dir), settings.classes, settings.task)):
+        return {}
+    log.info(f"The classes are the dataset's own: {', '.join(names)}. --classes sets their order.")
+    return {"classes": names}
+
+
+def _same_test_split(settings: Settings, given: Collection[str]) -> dict[str, Any]:
+    """A site that an earlier model held out of this dataset stays held out."""
+    bundle = Path(settings.start_from or settings.bundle_root)
+    if settings.test_on or "test_on" in given or not (bundle / "models/model.json").exists():
+        return {}
+    stored = Model.in_bundle(bundle).dataset
+    places = {str(Path(path).resolve()) for path in (settings.dataset_dir, settings.labels) if path}
+    if not stored.get("test_on") or places.isdisjoint([stored.get("folder"), stored["source"]]):
+        return {}
+    held_out = ",".join(f"{column}={value}" for column, value in stored["test_on"].items())
+    log.info(f"As for the model in {bundle}, the test split is {held_out}. --test_on null trains on it.")
+    return {"test_on": stored["test_on"]}
+
+
+def _own_findings(settings: Settings, given: Collection[str]) -> list[str]:
+    if not settings.dataset_dir or settings.start_from or "task" in given or "findings" in given:
+        return []
+    whole_study = reads_whole_study(settings.declared("preprocessing"))
+    return own_findings(Path(settings.dataset_dir), settings.labels, whole_study)
+
+
 def _for_findings(settings: Settings, named: Sequence[str], given: Collection[str]) -> dict[str, Any]:
     """Each finding gets its classes, and `classes` names all of the network's outputs."""
     has_classes = "classes" in given and len(named) == 1
     if not has_classes and any("=" not in entry for entry in named):
-        values = label_values(settings.dataset_dir, settings.labels, [entry.partition("=")[0] for entry in named])
+        columns = [entry.partition("=")[0] for entry in named]
+        if len(named) == 1 and settings.columns and "label" in settings.columns:
+            columns = [settings.columns["label"]]
+        values = label_values(settings.dataset_dir, settings.labels, columns)
         named = list(named)
         for i, (entry, cells) in enumerate(zip(named, values, strict=True)):
             if "=" not in entry:

@@ -15,9 +15,8 @@ import torch
 
 from mskmri.datasets.records import parse_split
 from mskmri.io.geometry import check_plane
-from mskmri.spelling import canonical
+from mskmri.spelling import BOOLEANS, canonical
 
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -29,9 +28,9 @@ def anything(value: Any) -> Any:
 
 
 def boolean(value: Any) -> bool:
-    if str(value).lower() not in _BOOLEANS:
+    if str(value).lower() not in BOOLEANS:
         raise ValueError("true or false")
-    return _BOOLEANS[str(value).lower()]
+    return BOOLEANS[str(value).lower()]
 
 
 def _number(kind: type, expected: str, fits: Callable[[float], bool]) -> Callable[[Any], Any]:
@@ -98,6 +97,22 @@ def pairs(value: Any) -> dict[str, str]:
     return {pair[0]: pair[1] for pair in found}
 
 
+def shares(value: Any) -> dict[str, float]:
+    with suppress(ValueError):
+        return {key: float(number) for key, number in pairs(value).items()}
+    raise ValueError("shares such as train=0.8,val=0.2,test=0")
+
+
+def device(value: Any) -> Any:
+    try:
+        named = torch.device(anything(value))
+    except (RuntimeError, TypeError):
+        raise ValueError("cpu, cuda, or a card such as cuda:1") from None
+    if named.type == "cuda" and (named.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"cpu, or one of the {torch.cuda.device_count()} cards that PyTorch finds here")
+    return anything(value)
+
+
 def plane(value: Any) -> str:
     return check_plane(str(value).lower())
 
@@ -107,7 +122,7 @@ def split(value: Any) -> str:
 
 
 def weights(value: Any) -> bool | str:
-    return _BOOLEANS[str(value).lower()] if str(value).lower() in _BOOLEANS else path(value)
+    return BOOLEANS[str(value).lower()] if str(value).lower() in BOOLEANS else path(value)
 
 
 def precision(value: Any) -> torch.dtype:

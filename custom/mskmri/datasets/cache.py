@@ -29,6 +29,7 @@ from mskmri.datasets.prepared import Facts, Refusal, prepare
 from mskmri.datasets.records import Record
 from mskmri.errors import UserError
 from mskmri.files import digest, read_json, replacing, state_of, write_json
+from mskmri.io.volume_files import with_data_file
 from mskmri.io.walk import files_in
 from mskmri.outputs import cache_folder
 
@@ -166,7 +167,7 @@ class ExamCache:
         states = []
         with suppress(OSError, UserError):  # decoding will report it
             for path in self._paths(record.image) if self._paths else [record.image]:
-                beside = sorted(path.parent.glob(f"{path.stem}.*")) if path.suffix == ".nhdr" else []
+                beside = with_data_file(path) if path.suffix == ".nhdr" else []
                 for file in record.files or beside or files_in(path):
                     states.append((file.name, *state_of(file)))
         return digest(states)

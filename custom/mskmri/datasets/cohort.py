@@ -59,7 +59,7 @@ class Cohort:
         self.refusals = [Refusal(record, record.fault) for record in wanted if record.fault]
         for result in cache.fill([record for record in wanted if not record.fault]):
             self._admit(result, accept or ())
-        self.left_out = [(refusal.record, refusal.reason) for refusal in self.refusals] * skip
+        self.left_out = [(refusal.record, refusal.reason) for refusal in self.refusals] if skip else []
         self.could_skip = bool(self.refusals) and not skip
         self._list_absentees(skip)
         if self.entries:
@@ -202,14 +202,15 @@ class Cohort:
             if len({record.split for record in records}) > 1:
                 self.problems.append(
                     f"patient {records[0].patient} is in more than one split ({places(records)}); "
-                    f"keep each patient in one{self._header_hint()}"
+                    f"keep each patient in one{self._header_hint}"
                 )
         copies = []
         for records in self._sharing(lambda entry: entry.facts.fingerprints):
             names = some([record.where for record in records])
+            known = {own for record in records for own in record.classes}
             if len({record.split for record in records}) > 1:
                 self.problems.append(f"the same pixels are in more than one split ({places(records)}); keep one copy")
-            elif len(known := {own for record in records for own in record.classes}) > len(dict(known)):
+            elif len(known) > len({finding for finding, _ in known}):
                 self.problems.append(f"{names} have the same pixels and different labels; keep the right one")
             else:
                 copies.append(names.replace(", ", " = "))
@@ -226,11 +227,12 @@ class Cohort:
                 self.problems.append(
                     f"the class {name} is missing from {' and '.join(needed)}: it has {len(own)} readable exams of "
                     f"{len(set(own))} patients; add exams, or change the split, --split_shares or {setting}"
-                    + self._header_hint()
+                    + self._header_hint
                 )
             elif lacking and self.part("test"):
                 self.warnings.append(f"the class {name} is missing from test, so its metrics will be undefined")
 
+    @cached_property
     def _header_hint(self) -> str:
         ids = Counter(entry.record.group for entry in self._from_headers)
         if max(ids.values(), default=0) <= max(2, len(self.entries) // 4):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mskmri.console import log, some
 from mskmri.datasets.records import Record
-from mskmri.errors import UserError
+from mskmri.errors import UserError, user_error_behind
 from mskmri.io.dicom import files
 from mskmri.io.dicom.index import HeaderIndex
 from mskmri.io.discovery import Found, find_exams
@@ -26,11 +26,15 @@ def _without_zeros(accession: str) -> str:
 
 def _identity_in_zip(path: Path) -> tuple[str, list[str]]:
     """Its study, if it holds just one, and that study's accession numbers."""
-    with suppress(Exception), opened(path) as folder:  # zipfile has several kinds. Such a zip matches no row
-        instances = [found for found in map(files.sort_out, files_in(folder)) if isinstance(found, files.Instance)]
-        (study,) = {instance.study for instance in instances}
-        return study, sorted({instance.accession for instance in instances} - {""})
-    return "", []
+    try:
+        with opened(path) as folder:
+            found = [own for own in map(files.sort_out, files_in(folder)) if isinstance(own, files.Instance)]
+        (study,) = {instance.study for instance in found}
+    except Exception as error:  # zipfile has several kinds. Such a zip matches no row
+        if isinstance(error, OSError) and user_error_behind(error):  # but a full disk must not be remembered
+            raise
+        return "", []
+    return study, sorted({instance.accession for instance in found} - {""})
 
 
 class Studies:
@@ -103,6 +107,7 @@ def narrow(rows: Sequence[tuple[Record, str, str]], index: HeaderIndex) -> None:
             studies = Studies(folder, index)
         except UserError:  # reading it will say that the folder holds no exam
             continue
-        for record, uid, accession in own if len(studies.found) > 1 else ():
-            record.fault = studies.place(record, uid, accession)
-            record.exam += f" ({uid or accession})"
+        if len(studies.found) > 1:
+            for record, uid, accession in own:
+                record.fault = studies.place(record, uid, accession)
+                record.exam += f" ({uid or accession})"

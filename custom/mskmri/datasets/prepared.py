@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -224,7 +225,7 @@ class ExamDataset(Dataset):
         super().__init__(data, transform)
 
     def __len__(self) -> int:
-        return -(-len(self.data) // distributed.world_size())
+        return math.ceil(len(self.data) / distributed.world_size())
 
     def _transform(self, index: int) -> list[PreparedExam | Refusal]:
         if index >= len(self):

@@ -7,6 +7,7 @@ import io
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import charset_normalizer
@@ -19,6 +20,7 @@ COLUMNS = ("image", "label", "patient_id", "split", "series", "side", "study_uid
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json")
 _DELIMITERS = ",;\t|"
 _SPREADSHEET_DIGITS = 15
+_LONE_QUOTE = re.compile(r'(?m)(^|[,;\t|]) *" *([,;\t|\r]|$)')  # a ditto mark
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell [^>]*?ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 SURPLUS = "\0"  # key of a row's cells beyond the header
 
@@ -52,6 +54,7 @@ def grids(path: Path) -> Iterator[list[list[str]]]:
     """Each way to read the file as rows of cells: a workbook's sheets, or the text under each usual delimiter."""
     if path.suffix.lower() != ".xlsx":
         text = text_of(path)
+        csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # under a wrong delimiter, a quote may never end
         for delimiter in _DELIMITERS:
             lines = io.StringIO(text, newline=None)
             yield [_clean(row) for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
@@ -119,24 +122,34 @@ def read_rows(path: Path, required: Sequence[Sequence[str]], named: Iterable[str
         raise UserError(f"{path} has {len(found)} sheets with these columns. Keep one, or save it as CSV.")
     grid, line = max(found, key=lambda pair: len(pair[0][pair[1]]))
     header = [column_key(name) for name in grid[line]]
-    if repeated := {key for key in header if header.count(key) > 1} & set().union(
-        map(column_key, COLUMNS[:5]), *wanted
-    ):
+    ours = set(map(column_key, COLUMNS[:5])).union(*wanted)
+    if repeated := {key for key in ours if header.count(key) > 1}:
         raise UserError(f"{path} has the column {min(repeated)} twice. Remove or rename one.")
     if absent := [name for name in named if column_key(name) not in header]:
         columns = ", ".join(filter(None, grid[line]))
         raise UserError(f"{path} has no column {', '.join(absent)}, which you named. Its columns are: {columns}.")
-    for number, row in enumerate(grid if path.suffix.lower() != ".xlsx" else (), 1):
-        swallowed = (rest for cell in row for rest in cell.splitlines()[1:])
-        if any(rest.count(mark) == len(header) - 1 > 0 for rest in swallowed for mark in _DELIMITERS):
-            raise UserError(
-                f"{path}, row {number}: a quotation mark is not closed, and takes in later rows. Remove it."
-            )
+    if path.suffix.lower() != ".xlsx":
+        _refuse_stray_quote(path, grid, _DELIMITERS[candidates.index(grid)], len(header))
     return grid[line], [
         (number, dict(zip(header, row + [""] * len(header), strict=False)) | {SURPLUS: "".join(row[len(header) :])})
         for number, row in enumerate(grid[line + 1 :], line + 2)
         if any(row) and row != grid[line]
     ]
+
+
+def _refuse_stray_quote(path: Path, grid: list[list[str]], delimiter: str, columns: int) -> None:
+    """Where the quoting is irregular, and a cell of several lines has one that looks like a row."""
+    text = text_of(path)
+    with suppress(csv.Error):
+        list(csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True))
+        if not _LONE_QUOTE.search(text):
+            return
+    for number, row in enumerate(grid, 1):
+        later_lines = (line for cell in row for line in cell.splitlines()[1:])
+        if any(line.count(delimiter) == columns - 1 > 0 for line in later_lines):
+            raise UserError(
+                f"{path}, row {number}: a quotation mark is not closed, and takes in later rows. Remove it."
+            )
 
 
 def _datalist_rows(path: Path) -> Rows:

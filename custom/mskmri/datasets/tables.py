@@ -40,6 +40,7 @@ _FEW_VALUES = 6  # a column of notes has more
 _ROUNDED = re.compile(r"(?i)\d[.,]\d+E\+?\d+|\dE\+\d+|#+|#(REF|VALUE|NUM|NULL|DIV/0)!|#NAME\?")
 _DITTO = {'"', "''", "\u201d", "\u3003", "ditto", "dito", "idem", "same", "same as above"}
 _NOT_AVAILABLE = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-", "?"}
+_NO_SIDE = re.compile(r"b|both.*|bilat.*|beid.*|bds|l ?r|r ?l|u|unk.*|unbekannt")
 
 
 class Missing(UserError):
@@ -56,7 +57,7 @@ class _Locator:
     @staticmethod
     def _read_folder(folder: Path) -> dict[str, list[Path]]:
         index = defaultdict(list)
-        for entry in folder.iterdir() if folder.is_dir() else ():
+        for entry in folder.glob("*"):
             if suffix_of(entry.name):
                 index[canonical(stem_of(entry.name))].append(entry)
             index[canonical(entry.name)].append(entry)
@@ -112,13 +113,11 @@ def _keys(path: Path, rows: Rows, columns: Mapping[str, str], labels: Sequence[s
     present = list(dict.fromkeys(key for _, cells in rows for key in cells))
     keys = {column: column_key(columns.get(column, column)) for column in COLUMNS}
     keys = {column: key for column, key in keys.items() if key in present}
-    for column, names in _OTHER_NAMES.items():
+    for column, names in (*_OTHER_NAMES.items(), ("side", ["laterality"])):
         if column not in keys | dict(columns) and (found := [name for name in names if name in present]):
             keys[column] = found[0]
     others = [key for key in present if key not in (*keys.values(), *labels)]
-    patients = sorted(
-        (key for key in others if _PATIENT_COLUMN.fullmatch(vocabulary.plain(key))), key=lambda key: "id" not in key
-    )
+    patients = [key for key in others if _PATIENT_COLUMN.fullmatch(vocabulary.plain(key))]
     if patients and "patient_id" not in keys | dict(columns):  # or a patient could lie in two splits
         keys["patient_id"] = min(patients, key=lambda key: "id" not in key)
     if (
@@ -142,8 +141,13 @@ def _patient(cell: str) -> str | None:
 
 
 def _side(cell: str) -> str | None:
-    named = vocabulary.meanings(text := vocabulary.plain(cell), vocabulary.SIDES) or ["left"] * (text == "sin")
-    named = named or vocabulary.meanings(text, vocabulary.SHORT_SIDES, before="^", after="$")
+    """None for a cell that says unknown, or both."""
+    text = vocabulary.plain(cell)
+    if cell.lower() in _NOT_AVAILABLE or _NO_SIDE.fullmatch(text):
+        return None
+    named = ["left"] if text == "sin" else vocabulary.meanings(text, vocabulary.SIDES)
+    if not (named := named or vocabulary.meanings(text, vocabulary.SHORT_SIDES, before="^", after="$")):
+        raise UserError(f"the side {cell!r} is not left or right; correct it, or give --columns side={_NO_COLUMN}")
     return named[0] if len(named) == 1 else None
 
 
@@ -164,7 +168,8 @@ def _read(
     places += [name for names in _OTHER_NAMES.values() for name in names]
     labels = _label_names(findings, columns)
     named = [name for key, name in columns.items() if name.lower() != _NO_COLUMN and (strict or key != "label")]
-    header, rows = read_rows(path, [places, *[[name for own in labels for name in own]] * strict], named)
+    required = [places, [name for own in labels for name in own]] if strict else [places]
+    header, rows = read_rows(path, required, named)
     if not rows:
         raise UserError(f"{path} lists no exams.")
     present = set(map(column_key, header))
@@ -201,7 +206,7 @@ def read_table(
         name = value["image"].replace("\\", "/") or value["accession"] or value["study_uid"]
         record = Record(name, locate.path(name or "?"), row=number, columns=cells)
         record.own = {own: cells.get(column_key(own), "") for own in header if column_key(own) not in ours}
-        record.series, record.side = value["series"] or None, _side(value["side"])
+        record.series = value["series"] or None
         record.patient_is_blank = has_patients and not value["patient_id"]
         if marks_only_some:
             value["split"] = _mark(keys["split"], value["split"])
@@ -236,10 +241,15 @@ def _fill(
         except Missing as error:
             record.fault = str(error)
         except UserError as error:
-            faults.extend([f"{error}{advice}"] if strict else [])
+            if strict:
+                faults.append(f"{error}{advice}")
 
     if record.columns.pop(SURPLUS, ""):
         faults.append("it has more cells than the header; put quotes around a value with a comma")
+    try:
+        record.side = _side(value["side"])
+    except UserError as error:  # also at inference, where it decides the mirroring
+        faults.append(str(error))
     if value["image"]:
         record.image = attempt(locate, value["image"]) or record.image
     elif not record.exam and "image" in keys:
@@ -251,7 +261,7 @@ def _fill(
     record.patient = attempt(_patient, value["patient_id"])
     if "split" in keys:
         advice = f"; if the column {keys['split']} is no split, give --columns split={_NO_COLUMN}"
-        record.split = attempt(parse_split, value["split"], advice * (keys["split"] != "split"))
+        record.split = attempt(parse_split, value["split"], "" if keys["split"] == "split" else advice)
     return faults
 
 

@@ -71,8 +71,9 @@ def sweep(folder: Path, keep: Collection[str] = (), *, look_for_sources: bool = 
             is_gone = look_for_sources and not Path(stored["source"]).exists()
             if stored["version"] == __version__ and not is_gone and (index.name in keep or _age(index) < month):
                 wanted |= {index.name, stored["name"]}
+    settled = 0 if look_for_sources else _SETTLED_SECONDS
     for path in folder.iterdir():
-        is_recent = _age(path) < (month if path.name.endswith(".nii.gz") else _SETTLED_SECONDS * (not look_for_sources))
+        is_recent = _age(path) < (month if path.name.endswith(".nii.gz") else settled)
         if _OURS.fullmatch(path.name) and path.name not in wanted and not is_recent:
             _remove(path)
     for path in [*folder.glob("*/embedding-*"), *folder.glob(f"{DOWNLOADS}/*")]:
@@ -87,9 +88,10 @@ def manage(cache_dir: Path | None, clear: bool) -> str:
     folder = cache_folder(cache_dir)
     before = size_of(folder)
     sweep(folder, look_for_sources=True)
-    for path in folder.iterdir() if clear else ():
-        if _OURS.fullmatch(path.name) or path.name in (DOWNLOADS, "headers.sqlite"):
-            _remove(path)
+    if clear:
+        for path in folder.iterdir():
+            if _OURS.fullmatch(path.name) or path.name in (DOWNLOADS, "headers.sqlite"):
+                _remove(path)
     after, exams = size_of(folder), len(list(folder.glob("[!.]*.json")))
     embeddings = sum(path.stat().st_size for path in folder.glob("*/embedding-*"))
     return (

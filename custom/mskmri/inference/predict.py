@@ -45,6 +45,11 @@ class Answer:
     def prediction(self) -> str:
         return self.finding.classes[self.predicted]
 
+    @property
+    def strongest(self) -> int:
+        """Which of the explanations has the highest peak."""
+        return int(np.argmax([own.peak for own in self.explanations]))
+
 
 @dataclass
 class Prediction:

@@ -36,13 +36,15 @@ def list_for_evaluation(
     root, stored = Path(dataset_dir or "."), model.dataset
     if labels is None and stored.get("sha256"):
         source = Path(stored["source"])
-        places = [source] * (stored.get("folder") == str(root.resolve())) + [root.absolute() / source.name]
+        places = [root.absolute() / source.name]
+        if stored.get("folder") == str(root.resolve()):
+            places.insert(0, source)
         labels = next((place for place in places if place.is_file()), None)
     table = find_table(root, labels)
     if stored and _is_training_source(table or root, stored):
         reading = {key: reading.get(key) or stored.get(key) for key in keys_kept(Kept.TABLE)}
     reading |= {"labels": labels, "plane": model.plane, "task": model.settings["task"], "cache_dir": cache_dir}
-    listing = list_dataset(dataset_dir, model.label_columns, **reading)
+    listing = list_dataset(dataset_dir, model.label_columns, whole_study=model.description.reads_whole_study, **reading)
 
     if all(record.split != "val" for record in listing.records) or any(r.yields_to_test for r in listing.records):
         _apply_saved_split(model, listing.records)

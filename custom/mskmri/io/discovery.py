@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from mskmri.spelling import natural_key
 _UNREAD_SUFFIXES = (
     ".mha", ".mhd", ".img", ".mgz", ".par", ".npz", ".h5", ".mat", ".tar", ".tar.gz", ".tgz", ".7z", ".rar",
 )  # fmt: skip
-MASK = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentations?|labels(tr|ts|/final|/original))(?![a-z])")
+_MASK = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentations?|labels(tr|ts|/final|/original))(?![a-z])")
 # A patient's disc has previews and a viewer beside its DICOM files.
 _DISC_NAMES = {"dicomdir", "dirfile", "ihe_pdi", "autorun.inf"}
 _PROGRAM_SUFFIXES = (".exe", ".dll", ".jar", ".dylib", ".msi")
@@ -52,6 +52,7 @@ class _Folder:
     children: list[_Folder] = field(default_factory=list)
     # Of the whole subtree: one instance of each study, which shows when two folders are copies.
     studies: dict[str, str] = field(default_factory=dict)
+    holders: dict[str, list[_Folder]] = field(default_factory=lambda: defaultdict(list))  # the children with each
 
     @property
     def path(self) -> Path:
@@ -64,7 +65,7 @@ class _Folder:
 
     def files_of(self, study: str) -> list[Path]:
         own = [self.path / name for name in self.dicoms.get(study, [])]
-        return own + [file for child in self.children if study in child.studies for file in child.files_of(study)]
+        return own + [file for child in self.holders[study] for file in child.files_of(study)]
 
     def sort_files(self, sort_out: SortOut, accessions: dict[str, set[str]]) -> None:
         instances: dict[Path, Instance] = {}
@@ -96,7 +97,9 @@ class _Folder:
             study = study_of(instance)
             self.dicoms[study].append(file.name)
             self.studies[study] = min(instance.uid, self.studies.get(study, instance.uid))
-        for file, owners in files.owners(damaged, instances).items() if damaged else []:
+        if not damaged:
+            return
+        for file, owners in files.owners(damaged, instances).items():
             studies = set(self.studies) if len(self.studies) == 1 else set(map(study_of, owners))
             for study in studies:
                 self.dicoms[study].append(file.name)
@@ -128,7 +131,9 @@ def _survey(root: Path, plane: str | None, sort_out: SortOut, accessions: dict[s
             folders[path.parent].children.append(folder)
     for folder in reversed(folders.values()):
         for child in folder.children:
-            folder.studies = child.studies | folder.studies
+            for study, instance in child.studies.items():
+                folder.studies.setdefault(study, instance)
+                folder.holders[study].append(child)
         names = {name.lower() for name in (*folder.listed.names, *(child.path.name for child in folder.children))}
         if folder.studies and names & _DISC_NAMES:
             folder.children = [child for child in folder.children if child.studies or _has_volumes(child)]
@@ -140,27 +145,28 @@ def _has_volumes(folder: _Folder) -> bool:
 
 
 def _exams(folder: _Folder, done: frozenset[str], depth: int) -> Iterator[Found]:
-    """A study is the smallest folder that holds all of it. Each name is only what follows the exam's path."""
-    holders: dict[str, list[_Folder]] = defaultdict(list)
-    for child in folder.children:
-        for study in child.studies:
-            holders[study].append(child)
+    """A study is the smallest folder that holds all of it. Each name is only what follows the exam's path.
+
+        ann/t1/, ann/t2/    one study, `ann`
+        flat/*.dcm          of two studies: `flat (UID)` for each
+        first/, copy/       with the same instances: an exam each
+
+    Args:
+        done: the studies that a folder above has claimed.
+    """
     remaining = [study for study in folder.studies if study not in done]
-    copied = {study for study in remaining if len({c.studies[study] for c in holders[study]}) < len(holders[study])}
-    here = [s for s in remaining if s in folder.dicoms or (len(holders[s]) > 1 and s not in copied)]
-    if len(folder.studies) == len(remaining) == 1 and (here or (depth and not copied)) and not _has_volumes(folder):
+    copied = {study for study in remaining if _has_copies(folder, study)}
+    spread = {study for study in remaining if len(folder.holders[study]) > 1} - copied
+    here = [study for study in remaining if study in folder.dicoms or study in spread]
+    is_one_study = len(folder.studies) == len(remaining) == 1 and not _has_volumes(folder)
+    if is_one_study and (here or (depth > 0 and not copied)):
         has_links = any(inner.listed.has_links for inner in folder.tree())  # they may lead to other exams
         yield Found("", folder.path, remaining[0], folder.files_of(remaining[0]) if has_links else None)
         return
 
-    found = [Found("", file) for file in folder.volumes]
-    uids = Counter(study.partition("/")[0] for study in here)
-    for study in here:
-        uid = study.partition("/")[0]
-        name = f" ({uid if uid and uids[uid] == 1 else folder.studies[study]})" if len(here) > 1 else ""
-        found.append(Found(name, folder.path, study, folder.files_of(study)))
-    done |= set(here)
-    below = [exam for child in folder.children for exam in _exams(child, done, depth + 1)]
+    found = [Found("", file) for file in folder.volumes] + list(_sharing(folder, here))
+    claimed = done.union(here) if here else done
+    below = [exam for child in folder.children for exam in _exams(child, claimed, depth + 1)]
     if folder.volumes or not (below or folder.studies or folder.images):
         stacks = [file for file in folder.images if file.suffix.lower().startswith(".tif")]
         found += [Found("", file) for file in folder.unread + stacks]
@@ -172,8 +178,30 @@ def _exams(folder: _Folder, done: frozenset[str], depth: int) -> Iterator[Found]
     yield from found + below
 
 
+def _has_copies(folder: _Folder, study: str) -> bool:
+    holders = folder.holders[study]
+    return len({child.studies[study] for child in holders}) < len(holders)
+
+
+def _sharing(folder: _Folder, studies: list[str]) -> Iterator[Found]:
+    """Several are told apart by their UIDs or, where an anonymiser made those the same, by an instance's."""
+    uids = Counter(study.partition("/")[0] for study in studies)
+    for study in studies:
+        uid = study.partition("/")[0]
+        name = uid if uid and uids[uid] == 1 else folder.studies[study]
+        yield Found(f" ({name})" if len(studies) > 1 else "", folder.path, study, folder.files_of(study))
+
+
 def _is_mask(exam: Found) -> bool:
-    return bool(formats.reader_for(exam.path) and MASK.search(exam.name))
+    return bool(formats.reader_for(exam.path) and _MASK.search(exam.name))
+
+
+def without_masks(exam: Path, files: Sequence[Path]) -> Sequence[Path]:
+    """An exam's files, less those whose path inside it names a mask, unless that would leave no pixels."""
+    inside = {file: file.relative_to(exam).as_posix() if file.is_relative_to(exam) else file.name for file in files}
+    kept = [file for file in files if not _MASK.search(inside[file])]
+    has_pixels = any(formats.reader_for(file) or file.suffix.lower() in formats.IMAGE_SUFFIXES for file in kept)
+    return kept if has_pixels else files
 
 
 def _as_studies(exams: list[Found], root: Path) -> list[Found]:

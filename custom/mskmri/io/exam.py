@@ -17,6 +17,7 @@ from mskmri.io import formats, geometry, vocabulary
 from mskmri.io.dicom.files import looks_like_dicom
 from mskmri.io.dicom.pixels import read_stack
 from mskmri.io.dicom.stacks import find_stacks
+from mskmri.io.discovery import without_masks
 from mskmri.io.series.choice import Series, SeriesRules, choose_series, describe, sides_in, tie
 from mskmri.io.series.completeness import blanked
 from mskmri.io.volume import BothSides, Grid, Identity, Unreadable, Volume
@@ -51,7 +52,7 @@ def read_exam(
     Raises:
         Unreadable: the exam is missing, damaged, ambiguous or too large. The message starts with its path.
     """
-    path, rules = Path(path), rules or SeriesRules()
+    path, rules, side = Path(path), rules or SeriesRules(), geometry.check_side(side)
     if plane is not None:
         geometry.check_plane(plane)
     with reading(path) as source:
@@ -59,7 +60,7 @@ def read_exam(
         if dicoms := dicom_files(files):
             volume = _read_study(dicoms, plane, rules, None if series is None else str(series), side)
         else:
-            check(volume := read_other(_named_volume(files, series, plane), trust_placeholder))
+            volume = as_stack(read_other(_named_volume(source, files, series, plane), trust_placeholder))
             volume.info.identity = Identity(side=side or "")
         return as_image(volume, plane, rules)
 
@@ -133,7 +134,7 @@ def described(files: Sequence[Path], rules: SeriesRules, side: str | None) -> It
 
 
 def read_series(chosen: Series, identity: Identity, rules: SeriesRules, side: str | None) -> Volume:
-    check(volume := read_stack(chosen.stack))
+    volume = as_stack(read_stack(chosen.stack))
     info = volume.info
     info.contrast, info.role, info.slice_axis = chosen.contrast, chosen.role, chosen.slice_axis
     info.origin = chosen.stack.first.origin
@@ -142,16 +143,17 @@ def read_series(chosen: Series, identity: Identity, rules: SeriesRules, side: st
     return volume
 
 
-def _named_volume(files: Sequence[Path], series: str | int | None, plane: str | None) -> Sequence[Path]:
-    """Of a study's several volumes, the one called `series`, or else the only one named after `plane`."""
+def _named_volume(root: Path, files: Sequence[Path], series: str | int | None, plane: str | None) -> Sequence[Path]:
+    """Of a folder's volumes, the one called `series`, or else the only one named after `plane` that is no mask."""
     volumes = [file for file in files if formats.reader_for(file)]
-    if series is None:
-        named = [file for file in volumes if plane and plane_named(file) == plane]
-    else:
-        named = [
-            file for file in volumes if str(series).lower() in (file.name.lower(), formats.stem_of(file.name).lower())
-        ]
-    return named if len(named) == 1 else files
+    if series is None or not volumes or not root.is_dir():
+        files = without_masks(root, files)
+        named = [file for file in files if formats.reader_for(file) and plane and plane_named(file) == plane]
+        return named if len(named) == 1 else files
+    wanted = str(series).lower()
+    if not (named := [file for file in volumes if wanted in (file.name.lower(), formats.stem_of(file.name).lower())]):
+        raise UserError(f"no series is called {series!r}. Name one of its files, such as {volumes[0].name}")
+    return named
 
 
 def plane_named(path: Path) -> str | None:
@@ -183,7 +185,7 @@ def read_other(files: Sequence[Path], trust_placeholder: bool) -> Volume:
     )
 
 
-def check(volume: Volume) -> None:
+def as_stack(volume: Volume) -> Volume:
     """Make the voxels 3D and float32, if they are an image at all."""
     voxels = volume.voxels
     while voxels.ndim > 3 and voxels.shape[-1] == 1:
@@ -204,3 +206,4 @@ def check(volume: Volume) -> None:
         raise UserError(f"it is constant (every voxel is {low:g}). Export the exam again")
     if sign := blanked(layers, lows == highs):
         volume.info.objections.append(Objection(Cause.INCOMPLETE, f"{sign}, as after an interrupted copy"))
+    return volume

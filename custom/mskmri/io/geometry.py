@@ -34,6 +34,12 @@ def check_plane(plane: str) -> str:
     return plane
 
 
+def check_side(side: object) -> str | None:
+    if side and str(side).lower() not in SIDES:
+        raise UserError(f"the side {side!r} is not left or right.")
+    return str(side).lower() if side else None
+
+
 def spacings(affine: np.ndarray) -> np.ndarray:
     return np.linalg.norm(affine[:3, :3], axis=0)
 

@@ -12,7 +12,7 @@ from monai.data import MetaTensor
 
 from mskmri.errors import UserError
 from mskmri.io import exam, formats, geometry
-from mskmri.io.discovery import MASK
+from mskmri.io.discovery import without_masks
 from mskmri.io.series.choice import Series, SeriesRules, usable_series
 from mskmri.io.volume import MAX_VOXELS, Identity, Volume
 from mskmri.io.walk import files_in
@@ -45,7 +45,7 @@ def read_study(
         plane: in which to slice a near-isotropic volume that has no DICOM headers.
         series: the names of those to read, separated by `|`.
     """
-    path = Path(path)
+    path, side = Path(path), geometry.check_side(side)
     with exam.reading(path) as source:
         files = files or [file for own in paths_of(source) for file in files_in(own)]
         if dicoms := exam.dicom_files(files):
@@ -68,11 +68,12 @@ def _dicom(series: Series, identity: Identity, rules: SeriesRules, side: str | N
 
 def _other_readers(root: Path, files: Sequence[Path], names: str | None, plane: str, rules: SeriesRules) -> Readers:
     """A series is a volume's file, or a folder of slice images."""
+    files = without_masks(root, files)
     sources: dict[Path, list[Path]] = {file: [file] for file in files if formats.reader_for(file)}
-    sources = {file: own for file, own in sources.items() if not MASK.search(file.name)} or sources
-    for file in [] if sources else files:
-        if file.suffix.lower() in formats.IMAGE_SUFFIXES:
-            sources.setdefault(file.parent, []).append(file)
+    if not sources:
+        for file in files:
+            if file.suffix.lower() in formats.IMAGE_SUFFIXES:
+                sources.setdefault(file.parent, []).append(file)
     readers: Readers = []
     for source, own in (sources or {root: list(files)}).items():
         is_sibling = source.parent.name in geometry.PLANES and source.name == root.name
@@ -85,7 +86,7 @@ def _other_readers(root: Path, files: Sequence[Path], names: str | None, plane: 
 
 
 def _other(files: Sequence[Path], name: str, plane: str, rules: SeriesRules) -> Volume:
-    exam.check(volume := exam.read_other(files, trust_placeholder=False))
+    volume = exam.as_stack(exam.read_other(files, trust_placeholder=False))
     info, affine, shape = volume.info, volume.affine, volume.voxels.shape
     info.series, info.plane = name, exam.plane_named(Path(name))
     if info.has_geometry and geometry.can_reslice(affine, shape):

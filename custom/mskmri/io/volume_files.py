@@ -8,7 +8,7 @@ import io
 import math
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,12 +79,26 @@ def nifti_image(voxels: np.ndarray, affine: np.ndarray) -> nibabel.Nifti1Image:
     return image
 
 
-def read_nrrd(path: Path) -> Volume:
+def _nrrd_header(path: Path) -> tuple[dict[str, Any], int, str | None]:
+    """The header, its length, and the name of any file that has the voxels."""
     with path.open("rb") as file:
-        header = nrrd.read_header(start := io.BytesIO(file.read(MAX_HEADER_BYTES // 16)))
+        start = io.BytesIO(file.read(MAX_HEADER_BYTES // 16))
+    header = nrrd.read_header(start)
+    return header, start.tell(), header.get("data file", header.get("datafile"))
+
+
+def with_data_file(path: Path) -> list[Path]:
+    """A `.nhdr`, and the file beside it that has its voxels."""
+    with suppress(Exception):  # reading it will say what is wrong
+        if detached := _nrrd_header(path)[2]:
+            return [path, path.with_name(Path(detached).name)]
+    return [path]
+
+
+def read_nrrd(path: Path) -> Volume:
+    (header, offset, detached), source = _nrrd_header(path), path
     check_size(header["sizes"])
-    source, offset = path, start.tell()
-    if detached := header.get("data file", header.get("datafile")):
+    if detached:
         source, offset = path.parent / detached, 0
         if Path(detached).name != detached.removeprefix("./") or not source.is_file():
             raise UserError(f"its voxels are in {Path(detached).name}, which must lie beside it. Copy both")
@@ -110,10 +124,8 @@ def _nrrd_voxels(header: dict[str, Any], file: io.BufferedReader) -> np.ndarray:
         return nrrd.read_data(layout, file)
     layout["encoding"] = "raw"
     one_voxel = nrrd.read_data(layout | {"dimension": 1, "sizes": np.array([1])}, io.BytesIO(bytes(8)))
-    size, skip = (
-        math.prod(header["sizes"].tolist()) * one_voxel.itemsize,
-        header.get("byte skip", header.get("byteskip", 0)),
-    )
+    size = math.prod(header["sizes"].tolist()) * one_voxel.itemsize
+    skip = header.get("byte skip", header.get("byteskip", 0))
     stream = _NRRD_UNPACKERS[header["encoding"]](file) if header["encoding"] != "raw" else file
     if skip < 0:  # the voxels are the last bytes
         content = read_declared(stream, size, MAX_HEADER_BYTES)

@@ -79,3 +79,12 @@ def require_repeatable(preprocessing: Any) -> Any:
     if any(isinstance(step, Transposed) for step in steps_of(preprocessing)):
         raise UserError("preprocessing has Transposed, which moves axes without the affine. OrientSlicesd orders them.")
     return preprocessing
+
+
+def loader_of(preprocessing: dict[str, Any]) -> dict[str, Any]:
+    """The config of the transform that reads an exam."""
+    return preprocessing.get("transforms", [preprocessing])[0]
+
+
+def reads_whole_study(preprocessing: dict[str, Any]) -> bool:
+    return loader_of(preprocessing).get("_target_") == "mskmri.LoadImageStudyd"

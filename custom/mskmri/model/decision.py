@@ -12,6 +12,8 @@ from mskmri.errors import UserError
 
 RULES = ("youden", "accuracy", "sensitivity")
 
+OPERATING_POINT = ("operating_point", "operating_class", "target_sensitivity")  # the settings that choose one
+
 
 @dataclass(frozen=True)
 class Decision:

@@ -15,6 +15,7 @@ from mskmri import __version__
 from mskmri.errors import UserError
 from mskmri.files import digest
 from mskmri.io.series.contrast import FLUID_SENSITIVE
+from mskmri.model.building import loader_of, reads_whole_study
 from mskmri.model.decision import Decision
 from mskmri.model.migration import description_from_format_1
 from mskmri.model.naming import OWN_FINDINGS
@@ -131,12 +132,11 @@ class Description:
 
     @property
     def loader(self) -> dict[str, Any]:
-        """The config of the transform that reads an exam."""
-        return self.preprocessing.get("transforms", [self.preprocessing])[0]
+        return loader_of(self.preprocessing)
 
     @property
     def reads_whole_study(self) -> bool:
-        return self.loader.get("_target_") == "mskmri.LoadImageStudyd"
+        return reads_whole_study(self.preprocessing)
 
     @property
     def classifier(self) -> dict[str, Any]:

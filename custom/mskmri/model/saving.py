@@ -12,10 +12,10 @@ import torch
 
 from mskmri.datasets.findings import output_names
 from mskmri.errors import UserError
-from mskmri.files import file_sha256, read_json, replacing, write_csv, write_json
+from mskmri.files import file_sha256, read_json, replacing, shipped, write_csv, write_json
 from mskmri.model import store
 from mskmri.model.building import component_name
-from mskmri.model.decision import operating_points
+from mskmri.model.decision import OPERATING_POINT, operating_points
 from mskmri.model.trained import Model
 
 SPLIT_COLUMNS = ("exam", "series", "patient_id", "label", "split", "fingerprint", "reason")
@@ -70,24 +70,36 @@ def promote(candidate: Path, bundle: Path) -> None:
                 shutil.copyfile(candidate / name, file)
 
 
-def set_threshold(bundle: Path, finding: str | None = None, **settings: Any) -> Model:
+def set_threshold(
+    bundle: Path, finding: str | None, operating_point: str, operating_class: str | None, target_sensitivity: float
+) -> Model:
     """Choose another operating point on the stored validation scores. Exports move to `models/previous`.
 
     Args:
-        finding: the one to change. By default, all.
-        settings: `operating_point`, `operating_class` and `target_sensitivity`, in that order.
+        finding: the one to change, or None for all. Later training then takes the new point too.
     """
+    rule = operating_point, operating_class, target_sensitivity
     with store.locked(bundle):
         model = Model.in_bundle(bundle).require_trained()
         if not (chosen := [own for own in model.findings if (finding or own.name).casefold() == own.name.casefold()]):
             raise UserError(f"the model has no finding {finding}. It has {model.subject}.")
         before = [own.decision for own in chosen]
-        for own, point in zip(
-            chosen, operating_points([own.classes for own in chosen], *settings.values()), strict=True
-        ):
+        for own, point in zip(chosen, operating_points([own.classes for own in chosen], *rule), strict=True):
             own.decision = point.fit(*own.validation.arrays())
         if before != [own.decision for own in chosen]:
-            model.description.recipe |= settings if chosen == model.findings else {}
             with store.publishing(bundle) as scratch:
+                if chosen == model.findings:
+                    _keep_for_training(bundle, scratch, model, dict(zip(OPERATING_POINT, rule, strict=True)))
                 write_json(scratch / "models/model.json", model.description.to_json())
     return model
+
+
+def _keep_for_training(bundle: Path, scratch: Path, model: Model, settings: dict[str, Any]) -> None:
+    model.description.recipe |= settings
+    if (bundle / "configs/train.json").exists() and not is_template(bundle):
+        write_json(scratch / "configs/train.json", read_json(bundle / "configs/train.json") | settings)
+
+
+def is_template(bundle: Path) -> bool:
+    """`mskmri init` copies the configs of such a bundle, so they stay as they were shipped."""
+    return bundle.resolve().parent == shipped("bundles").resolve()

@@ -29,6 +29,7 @@ from mskmri.model.decision import Decision
 from mskmri.model.description import Description, Finding
 from mskmri.model.guard import Guard
 from mskmri.model.naming import finding_name
+from mskmri.model.proof import LEVEL
 
 RAW_FACTOR = 4  # an input this many times beyond the training exams' values was not preprocessed
 
@@ -116,8 +117,8 @@ class Model:
 
     @property
     def is_proven(self) -> bool:
-        """Whether it has any finding to answer for."""
-        return any(finding.is_proven for finding in self.findings)
+        """Whether any finding is. Each is one more chance for luck, so they share the level (Bonferroni)."""
+        return any((own.validation.p_against_chance or 0) <= LEVEL / len(self.findings) for own in self.findings)
 
     @property
     def label_columns(self) -> list[Labels]:

@@ -64,6 +64,19 @@ def centre_classifier(backbone: Any) -> None:
             parameter.sub_(parameter.mean(dim=0))
 
 
+def freeze_stages(backbone: Any, count: int) -> None:
+    """The backward pass then ends there. timm lists a backbone's modules in the order in which they run."""
+    stages = [stage["module"] for stage in getattr(backbone, "feature_info", [])]
+    if not 0 < count < len(stages):
+        raise UserError(f"frozen_stages must be from 0 to one less than the backbone's {len(stages)} stages.")
+    last = backbone.get_submodule(stages[count - 1])
+    for module in backbone.modules():
+        for parameter in module.parameters(recurse=module is last):
+            parameter.requires_grad_(False)
+        if module is last:
+            return
+
+
 class ClassTokenBlock(nn.Module):
     """A ViT's last block, computed for the class token alone, which is all that the head reads. Keys stay the same."""
 

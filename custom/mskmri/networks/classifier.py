@@ -23,6 +23,11 @@ def _refuse_raw_exam(image: torch.Tensor) -> None:
         raise ValueError("The input is an exam as it was read, not preprocessed. Use mskmri.load(...).predict(path).")
 
 
+def _peak(image: torch.Tensor) -> float:
+    low, high = torch.aminmax(image)
+    return max(-float(low), float(high))
+
+
 class ExamClassifier(nn.Module):
     """Exams (B, 1, S, H, W) in [0, 1] -> calibrated logits (B, K).
 
@@ -60,7 +65,7 @@ class ExamClassifier(nn.Module):
         """The logits, and how unlike the training exams each stack is. Above 1, the logits should not be trusted."""
         if image.dim() != 5 or image.shape[1] != 1:
             raise ValueError("The input must be (batch, 1, slice, row, column).")
-        if not torch.jit.is_tracing() and self.largest_input > 0 and float(image.abs().max()) > self.largest_input:
+        if not torch.jit.is_tracing() and 0 < self.largest_input < _peak(image):
             raise ValueError(
                 "The input's values show that it was not preprocessed. Use mskmri.load(...).predict(path)."
             )

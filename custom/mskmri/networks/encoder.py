@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mskmri.errors import UserError
-from mskmri.networks.backbones import ClassTokenBlock, HalfwayBlocks, centre_classifier, create_backbone
+from mskmri.networks.backbones import ClassTokenBlock, HalfwayBlocks, centre_classifier, create_backbone, freeze_stages
 
 OUTPUTS = ("pooled", "classifier", "patches")
 
@@ -30,6 +30,7 @@ class SliceEncoder(nn.Module):
             "patches" keeps every position of the map, L of them.
         normalisation: (mean, std), each with a value for every channel, in place of the weights' own.
         freeze: train nothing in the backbone.
+        frozen_stages: train nothing in this many of a CNN's first stages, or of a ViT's blocks, nor before them.
         freeze_norm: keep BatchNorm's pretrained statistics. Otherwise each exam is normalised by its own.
         halfway: a ViT's patches also hold what its middle block saw. It changes no other backbone or output.
     """
@@ -46,6 +47,7 @@ class SliceEncoder(nn.Module):
         output: str = "pooled",
         normalisation: Sequence[Sequence[float]] | None = None,
         freeze: bool = False,
+        frozen_stages: int = 0,
         freeze_norm: bool = True,
         halfway: bool = False,
     ) -> None:
@@ -73,6 +75,8 @@ class SliceEncoder(nn.Module):
         if halfway and self.patches and type(self.backbone) is VisionTransformer:
             self.backbone.blocks = HalfwayBlocks(*self.backbone.blocks)
         self.backbone.requires_grad_(not freeze)
+        if frozen_stages:
+            freeze_stages(self.backbone, frozen_stages)
         for parameter in self.backbone.parameters():
             if parameter.dim() == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)

@@ -1,4 +1,4 @@
-"""BatchNorm with fixed statistics, merged into the convolution before it."""
+"""Less arithmetic for the same result: fixed steps, merged into the convolution beside them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.models import ResNet
 from torch import fx, nn
+
+from mskmri.networks.encoder import SliceEncoder
 
 
 def _pairs(backbone: nn.Module) -> list[tuple[str, str]]:
@@ -36,8 +39,28 @@ def _merged(convolution: Any, norm: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return convolution.weight * scale[:, None, None, None], norm.bias + shift * scale
 
 
-def fold_batch_norms(backbone: nn.Module) -> None:
+def fold(encoder: SliceEncoder) -> None:
     """In place, for inference only."""
+    _fold_batch_norms(encoder.backbone)
+    _fold_channels(encoder)
+
+
+def _fold_channels(encoder: SliceEncoder) -> None:
+    """Each of a grey slice's three channels, (x - mean) / std, is a mix of two: x and x - 1.
+
+    One would not do, because the convolution pads with zeros, which stand for another grey in each channel.
+    """
+    first: Any = encoder.backbone.conv1 if type(encoder.backbone) is ResNet else None  # others spend little there
+    if type(first) is not nn.Conv2d or first.in_channels != 3:
+        return
+    mean, std = encoder.mean.flatten().expand(3), encoder.std.flatten().expand(3)
+    mix = torch.stack([(1 - mean) / std, mean / std], dim=1)
+    weight = torch.einsum("ochw,cm->omhw", first.weight, mix).contiguous(memory_format=torch.channels_last)
+    first.weight, first.in_channels = nn.Parameter(weight, requires_grad=False), 2
+    encoder.mean, encoder.std = mean.new_tensor([0, 1]).view(1, 2, 1, 1), std.new_ones(1, 2, 1, 1)
+
+
+def _fold_batch_norms(backbone: nn.Module) -> None:
     for name, norm in _pairs(backbone):
         convolution: Any = backbone.get_submodule(name)
         merged = _merged(convolution, backbone.get_submodule(norm))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,7 @@ from mskmri.networks.encoder import SliceEncoder
 
 OPSET = 18
 BACKBONE = "slices", "maps"  # in an exported graph, the names of its input and output
+_SLOWER = ["BiasGeluFusion"]  # than the two steps that it joins
 
 
 def session_options(threads: int) -> Any:
@@ -29,7 +31,7 @@ def session_options(threads: int) -> Any:
 def open_session(graph: Any, options: Any) -> Any:
     import onnxruntime
 
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"], disabled_optimizers=_SLOWER)
 
 
 class InChunks:
@@ -44,7 +46,7 @@ class InChunks:
 
     def __call__(self, slices: torch.Tensor) -> torch.Tensor:
         threads = min(torch.get_num_threads(), len(slices))
-        rounds = -(-len(slices) // (threads * self.size))
+        rounds = math.ceil(len(slices) / (threads * self.size))
         chunks = slices.contiguous().tensor_split(min(len(slices), rounds * threads))
         with ThreadPoolExecutor(threads) as pool:
             return torch.cat(list(pool.map(self._run, chunks)))

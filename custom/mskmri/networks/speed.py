@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mskmri.networks.classifier import ExamClassifier
 from mskmri.networks.encoder import SliceEncoder
-from mskmri.networks.folding import fold_batch_norms, fold_while_training
+from mskmri.networks.folding import fold, fold_while_training
 from mskmri.networks.onnx_runtime import converted
 
 _PIXELS_PER_THREAD = 160_000  # a chunk of this size stays in the processor's cache
@@ -49,7 +50,7 @@ class Speed:
             run = self._compiled(encoder.maps) if self.compile else encoder.maps
             features = partial(self._in_chunks, encoder, run)
             if self.fixed:
-                fold_batch_norms(encoder.eval().requires_grad_(False).backbone)
+                fold(encoder.eval().requires_grad_(False))
             elif encoder.freeze_norm and not (encoder.freeze or self.compile) and encoder.mean.is_cpu:
                 fold_while_training(encoder.backbone)
             is_large = sum(parameter.numel() for parameter in encoder.parameters()) >= WORTH_CONVERTING
@@ -91,7 +92,7 @@ class Speed:
         if learning and 0 < self.recompute_above < len(slices):
             chunks = slices.split(min(size, self.recompute_above))
             return torch.cat([checkpoint(run, chunk, use_reentrant=False) for chunk in chunks])
-        return torch.cat([run(chunk) for chunk in slices.tensor_split(-(-len(slices) // size))])
+        return torch.cat([run(chunk) for chunk in slices.tensor_split(math.ceil(len(slices) / size))])
 
 
 class _ChunkedEncoder(SliceEncoder):
@@ -102,7 +103,7 @@ class _ChunkedEncoder(SliceEncoder):
 def for_export(network: ExamClassifier, *, script: bool) -> ExamClassifier:
     """What speed can be written into a file. TorchScript has loops; a traced graph would fix the slice count."""
     for encoder in network.encoders():
-        fold_batch_norms(encoder.backbone)
+        fold(encoder)
         if script:
             encoder.__class__ = _ChunkedEncoder
     return network.requires_grad_(False)
@@ -114,7 +115,7 @@ def slices_that_fit(network: ExamClassifier) -> int:
     weights, device = {parameter.numel() for parameter in network.parameters()}, network.device
 
     def keep(tensor: torch.Tensor) -> None:
-        if tensor.numel() not in weights or tensor.shape[0] == 1:  # not a weight, or autocast's copy of one
+        if tensor.numel() not in weights or tensor.shape[:1] == (1,):  # not a weight, or autocast's copy of one
             kept[tensor.data_ptr()] = tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):

@@ -56,7 +56,8 @@ def figure(folder: OutputFolder, name: str, size: float = 3.4, **labels: Any) ->
 
 
 def _judged(outcomes: Outcomes) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    for k, name in list(enumerate(outcomes.classes))[len(outcomes.classes) == 2 :]:
+    first = 1 if len(outcomes.classes) == 2 else 0
+    for k, name in enumerate(outcomes.classes[first:], first):
         if 0 < (truth := outcomes.labels == k).sum() < len(truth):
             yield name, truth, outcomes.probabilities[:, k]
 
@@ -112,7 +113,7 @@ def draw_all(
     _draw_reliability(folder, outcomes)
     if training and training.history:
         mean, losses = (
-            f", mean of {findings} findings" * (findings > 1),
+            f", mean of {findings} findings" if findings > 1 else "",
             {"train_loss": "training", "val_loss": "validation"},
         )
         _draw_history(folder, "Loss in training", training, f"Loss{mean}", losses)

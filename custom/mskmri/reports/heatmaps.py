@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 
-import numpy as np
-
 from mskmri.console import log
 from mskmri.files import digest, write_csv
 from mskmri.inference.explain.explainer import Explanation
@@ -27,7 +25,8 @@ class HeatmapWriter:
         self.folder, self.model, self.index = OutputFolder(output_dir), model, index
         self._rows: list[tuple[Prediction, str]] = []
         self._cases: list[dict] = []
-        self.folder.require_free(*["report.html"] * index)
+        if index:
+            self.folder.require_free("report.html")
 
     def add(self, prediction: Prediction) -> None:
         record, cases, strongest = prediction.record, [], []
@@ -37,8 +36,9 @@ class HeatmapWriter:
             for number, explanation in enumerate(answer.explanations, 1):
                 name = f"{own}-{number}" if self.model.description.reads_whole_study else own
                 answer.heatmaps.append(self._write(name, explanation))
-            cases += (each := pages.viewer_cases(prediction, answer, answer.explanations[0].exam))
-            strongest.append(each[int(np.argmax([own.peak for own in answer.explanations]))])
+            each = pages.viewer_cases(prediction, answer, answer.explanations[0].exam)
+            cases += each
+            strongest.append(each[answer.strongest])
         if cases:
             pages.write_page(self.folder, f"{stem}.html", "exam.html", model=self.model, cases=cases)
         self._rows.append((prediction.without_maps(), f"{stem}.html" if cases else ""))

@@ -25,7 +25,9 @@ def calls_of(
     calls, columns = {}, {key for record in records for key in record.columns}
     reading = Labels(finding.classes, finding.column or "reader's", finding.label_map)
     for reader in readers:
-        names = [f"{reader} {finding.column}", f"{finding.column} {reader}", *[reader] * is_only]
+        names = [f"{reader} {finding.column}", f"{finding.column} {reader}"]
+        if is_only:
+            names.append(reader)
         if (key := next((key for key in map(column_key, names) if key in columns), None)) is None:
             continue
         own = []

@@ -153,7 +153,8 @@ class EvaluationWriter:
             if isinstance(exam := prepare(predictor.preprocessing, prediction.record), PreparedExam):
                 with suppress(UserError):  # an exported file alone, or a backbone that has no maps
                     explained = predictor(exam, explain=[answer.finding.name]).answers.get(answer.finding.name, answer)
-                    answer = replace(answer, explanations=sorted(explained.explanations, key=lambda own: own.peak)[-1:])
+                    if explained.explanations:
+                        answer = replace(answer, explanations=[explained.explanations[explained.strongest]])
                 case = pages.viewer_cases(prediction, answer, exam)[0]
                 if (size := size + case["bytes"]) > pages.VIEWER_BYTES:
                     return

@@ -56,7 +56,9 @@ class ScoringJob:
         settings, folder, total = self.settings, str(self.settings.output_dir), len(self.exams.checked().records)
         if distributed.rank() > 0:
             return
-        self._writers = [HeatmapWriter(folder, self.model, index=settings.workflow is not EVALUATE)] * settings.explain
+        self._writers = []
+        if settings.explain:
+            self._writers.append(HeatmapWriter(folder, self.model, index=settings.workflow is not EVALUATE))
         self._writers.append(table := PredictionWriter(folder, self.model, total, heatmaps=settings.explain))
         if settings.workflow is EVALUATE:
             self._writers.append(self._evaluation())

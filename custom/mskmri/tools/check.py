@@ -14,7 +14,7 @@ from mskmri.config.workflows import open_workflow
 from mskmri.console import aligned, log, some
 from mskmri.datasets.cache import Entry
 from mskmri.datasets.cohort import Cohort
-from mskmri.datasets.layouts import holds_only_results
+from mskmri.datasets.folders import holds_only_results
 from mskmri.datasets.prepared import MEASURES
 from mskmri.datasets.records import LEFT_OUT, SPLITS, raise_problems
 from mskmri.datasets.shortcuts import DECIDES, HELPS, sources_of

@@ -61,21 +61,27 @@ def tiles_of(entries: Sequence[Entry], captions: Sequence[str], cache: ExamCache
     groups = defaultdict(list)
     for i, tile in enumerate(tiles):
         groups[tile.group].append(i)
+    rare: list[int] = []
     for members in groups.values():
-        others = members if len(members) >= _RARE else list(range(len(tiles)))
-        _rate([tiles[i] for i in members], looks[members], [tiles[i] for i in others], looks[others])
-        for i in members:
-            if len(members) < _RARE and len(tiles) >= 10 * len(groups):
-                tiles[i].oddity = tiles[i].oddity or "a rare site or series"
+        if len(members) < _RARE:
+            rare += members
+        else:
+            own = [tiles[i] for i in members]
+            _rate(own, looks[members], own, looks[members])
+    _rate([tiles[i] for i in rare], looks[rare], tiles, looks)
+    if len(tiles) >= 10 * len(groups):
+        for i in rare:
+            tiles[i].oddity = tiles[i].oddity or "a rare site or series"
     return sorted(tiles, key=lambda t: (not t.oddity, "" if t.oddity else t.group, -t.oddness))
 
 
 def _rate(tiles: Sequence[Tile], looks: np.ndarray, others: Sequence[Tile], their_looks: np.ndarray) -> None:
     usual = np.median(their_looks, axis=0)
     distances, theirs = (np.linalg.norm(own - usual, axis=1) for own in (looks, their_looks))
-    spread = max(1.4826 * np.median(np.abs(theirs - np.median(theirs))), 0.1 * np.median(theirs), 1e-6)
+    typical = np.median(theirs)
+    spread = max(1.4826 * np.median(np.abs(theirs - typical)), 0.1 * typical, 1e-6)
     for tile, distance in zip(tiles, distances, strict=True):
-        tile.oddness = float((distance - np.median(theirs)) / spread)
+        tile.oddness = float((distance - typical) / spread)
         tile.oddity = "unusual picture" if tile.oddness > _FAR else ""
     for key, (name, unit) in MEASURES.items():
         median = np.median([value for other in others if (value := getattr(other.facts, key))] or [0])

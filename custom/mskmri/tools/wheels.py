@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
 from wheel.wheelfile import WheelFile
 
 from mskmri import __version__
@@ -88,7 +89,12 @@ def own_wheel(folder: Path) -> Path:
     return write_wheel(folder, "mskmri", __version__, files, info)
 
 
-def requirements(extra: str | None = None) -> list[str]:
-    """What the package depends on, or what one of its extras adds."""
-    lines = (line.partition(";") for line in metadata.requires("mskmri") or [])
-    return [name.strip() for name, _, marker in lines if (extra in marker if extra else not marker)]
+def requirements(extra: str = "") -> list[str]:
+    """What the package depends on here, or what one of its extras adds."""
+    found = []
+    for line in metadata.requires("mskmri") or []:
+        marker = Requirement(line).marker
+        is_basic, is_needed = (not marker or marker.evaluate({"extra": own}) for own in ("", extra))
+        if is_needed and not (extra and is_basic):
+            found.append(line.partition(";")[0].strip())
+    return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -64,7 +65,7 @@ class ExamBatches:
         torch.manual_seed(int(self.random(1, distributed.rank()).integers(2**63)))
 
     def __len__(self) -> int:
-        return -(-self.count // self.batch_size)
+        return math.ceil(self.count / self.batch_size)
 
     def __iter__(self) -> Iterator[list[int]]:
         order = list(range(self.count)) if self.seed is None else self.random(0).permutation(self.count).tolist()

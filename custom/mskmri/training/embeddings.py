@@ -20,11 +20,14 @@ from mskmri.networks.familiarity import summaries
 
 
 def frozen_digest(network: ExamClassifier) -> str:
-    """A hash of the frozen backbones, which neither a checkpoint nor an embedding holds."""
+    """A hash of the frozen backbones and stages, which neither a checkpoint nor an embedding holds."""
     weights = hashlib.sha256()
     for encoder in filter(lambda encoder: encoder.freeze, network.encoders()):
         weights.update(repr(encoder).encode())
         for tensor in encoder.state_dict().values():
+            weights.update(tensor.cpu().contiguous().numpy().tobytes())
+    for encoder in filter(lambda encoder: not encoder.freeze, network.encoders()):
+        for tensor in filter(lambda parameter: not parameter.requires_grad, encoder.parameters()):
             weights.update(tensor.cpu().contiguous().numpy().tobytes())
     return weights.hexdigest()
 

@@ -22,7 +22,7 @@ from mskmri.datasets.loading import exam_loader
 from mskmri.errors import UserError
 from mskmri.files import remove_scratch
 from mskmri.model import store
-from mskmri.model.building import require_repeatable
+from mskmri.model.building import reads_whole_study, require_repeatable
 from mskmri.model.decision import operating_points
 from mskmri.model.trained import Model
 from mskmri.networks.classifier import ExamClassifier, ModuleClassifier, for_findings
@@ -58,6 +58,7 @@ class TrainingJob:
             "labels": settings.labels,
             "plane": settings.plane,
             "task": settings.task,
+            "whole_study": reads_whole_study(settings.declared("preprocessing")),
         }
         self.listing = list_dataset(settings.dataset_dir, self.findings, cache_dir=settings.cache_dir, **layout)
         self.speed = Speed(compile=settings.compile)

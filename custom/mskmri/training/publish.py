@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
 from mskmri.config.migration import own_config
-from mskmri.console import command, progress, workflow_command
+from mskmri.console import command, log, progress, workflow_command
 from mskmri.datasets.cache import Entry
-from mskmri.datasets.records import LEFT_OUT, SPLITS, Record
+from mskmri.datasets.records import SPLITS
 from mskmri.datasets.shortcuts import Shortcuts
 from mskmri.devices import exact_float32
 from mskmri.errors import Cause
-from mskmri.files import file_sha256, read_json, shipped
+from mskmri.files import read_json
 from mskmri.model import store
 from mskmri.model.building import component_name, without_downloads
 from mskmri.model.description import Description, Finding, Training, Validation
 from mskmri.model.profile import profile_of, ranked_contrasts
-from mskmri.model.proof import LEVEL, p_against_chance
-from mskmri.model.saving import save_model
+from mskmri.model.proof import p_against_chance
+from mskmri.model.saving import is_template, save_model
 from mskmri.model.trained import Model
+from mskmri.model.verdicts import verdicts
 from mskmri.networks.familiarity import summaries
-from mskmri.spelling import canonical
 from mskmri.training.calibration import fit_calibration
 from mskmri.training.familiarity import fit_familiarity
-from mskmri.training.findings import as_tensor, auc_of, known
+from mskmri.training.findings import UNKNOWN, as_classes, as_tensor, auc_of, known
 from mskmri.training.job import TrainingJob
+from mskmri.training.provenance import dataset_facts, split_rows
 
 _MOST_FOR_FAMILIARITY = 1000  # exams; each costs one more pass through the backbone
 _HEADLINE = ("plane", "task", "backbone", "image_size", "freeze_backbone", "epochs", "learning_rate", "seed")
@@ -67,8 +67,7 @@ def save(job: TrainingJob, model: Model, *, may_replace: bool) -> Path:
     may_replace = may_replace and (model.is_proven or Cause.UNPROVEN in job.settings.accept)
     with store.locked(job.target):
         target = job.folder / "bundle" if not may_replace and (job.target / "models/model.pt").exists() else job.target
-        is_template = target.resolve().parent == shipped("bundles").resolve()  # `mskmri init` copies its configs
-        config = None if is_template else own_config(job.source) | model.description.recipe
+        config = None if is_template(target) else own_config(job.source) | model.description.recipe
         save_model(target, job.source, model, job.network, config)
     return target
 
@@ -86,13 +85,14 @@ def _final_logits(job: TrainingJob, scores: torch.Tensor, labels: torch.Tensor) 
     had_fewer_bits = job.embeddings or job.settings.precision or network.device.type == "cuda"
     if network.flips or had_fewer_bits:
         scores = torch.cat([network.averaged_scores(*_inputs(job, entry)) for entry in job.audit.part("val")])
-    network.fit_combination(scores.cpu(), labels[:, 0].round().long())
+    classes = as_classes(labels[:, 0])
+    network.fit_combination(scores.cpu()[classes != UNKNOWN], classes[classes != UNKNOWN])
     return network.combine(scores.to(network.device)).cpu()
 
 
 def _fit_familiarity(job: TrainingJob) -> float:
     entries = job.audit.part("train") + job.audit.part("val")
-    entries = entries[:: -(-len(entries) // _MOST_FOR_FAMILIARITY)]
+    entries = entries[:: math.ceil(len(entries) / _MOST_FOR_FAMILIARITY)]
     summarise = job.embeddings.summaries if job.embeddings else lambda entry: summaries(*_inputs(job, entry))
     rows = list(map(summarise, progress(entries, "Learning what is familiar")))
     patients = [entry.group for entry in entries for _ in entry.facts.lengths]
@@ -140,37 +140,15 @@ def _description(job: TrainingJob, findings: list[Finding], training: Training) 
     return description
 
 
-def split_rows(job: TrainingJob) -> list[dict[str, Any]]:
-    rows = [_split_row(job, entry.record, entry.facts.fingerprints) for entry in job.audit.entries]
-    return rows + [
-        _split_row(job, record, []) | {"split": LEFT_OUT, "reason": why} for record, why in job.audit.left_out
-    ]
-
-
-def _split_row(job: TrainingJob, record: Record, fingerprints: Sequence[str]) -> dict[str, Any]:
-    names = {"exam": record.exam, "series": record.series, "patient_id": record.patient, "split": record.split}
-    labels = [str(finding.written(label)) for finding, label in zip(job.findings, record.labels, strict=True)]
-    return names | {"label": "|".join(labels), "fingerprint": " ".join(fingerprints)}
-
-
-def dataset_facts(job: TrainingJob) -> dict[str, Any]:
-    source, patients = Path(job.listing.source or "").resolve(), {}
-    for split in ("train", "val"):
-        earlier = job.earlier.dataset.get("patients", {}).get(split, []) if job.earlier else []
-        patients[split] = sorted(
-            {canonical(e.record.patient) for e in job.audit.part(split) if e.record.patient} | {*earlier}
-        )
-    folder = job.settings.dataset_dir and str(Path(job.settings.dataset_dir).resolve())
-    sha256 = file_sha256(source) if source.is_file() else None
-    return {"source": str(source), "sha256": sha256, "folder": folder, **job.settings.table, "patients": patients}
-
-
-def closing_message(job: TrainingJob, model: Model, bundle: Path) -> str:
+def announce(job: TrainingJob, model: Model, bundle: Path) -> None:
     cohort, source = job.audit, Path(job.listing.source or "")
     data: list[object] = ["--dataset_dir", job.settings.dataset_dir or source.parent]
-    data += ["--labels", job.settings.labels if job.settings.dataset_dir else source.name] * bool(job.settings.labels)
-    data += [] if cohort.part("test") else ["--split", "val"]
-    data += ["--accept", ",".join(sorted(cohort.accepted))] if cohort.accepted else []
+    if job.settings.labels:
+        data += ["--labels", job.settings.labels if job.settings.dataset_dir else source.name]
+    if not cohort.part("test"):
+        data += ["--split", "val"]
+    if cohort.accepted:
+        data += ["--accept", ",".join(sorted(cohort.accepted))]
     lines = [f"\nSaved epoch {model.description.training.best_epoch} in {bundle / 'models'}.", verdicts(model)]
     if len(model.findings) == 1:
         lines.append(f"Its reports call the finding: {model.finding.name}. Training takes another name as --finding.")
@@ -182,39 +160,7 @@ def closing_message(job: TrainingJob, model: Model, bundle: Path) -> str:
     if model.is_proven:
         commands.append(workflow_command(bundle, "inference", "--dataset_dir", "EXAMS", "--output_dir", "predictions"))
         commands.append(command("mskmri", "export", bundle))
-    return "\n".join([*lines, "\n  ".join(["Next:", *commands])])
-
-
-def verdicts(model: Model) -> str:
-    """What validation says of a model, with the counts behind it."""
-    if len(model.findings) == 1:
-        return _verdict(model.finding)
-    return "\n".join(f"{finding.name}: {_verdict(finding)}" for finding in model.findings)
-
-
-def _verdict(finding: Finding) -> str:
-    probabilities, labels = finding.validation.arrays()
-    called, lines = finding.decision(probabilities), []
-    if finding.is_proven:
-        lines.append(f"On {len(labels)} validation exams its AUC is {finding.validation.auc:.3f}.")
-        if (no_anatomy := finding.validation.no_anatomy_auc) is not None:
-            lines[0] += f" With no anatomy, this cohort allows {no_anatomy:.3f}."
-    else:
-        lines.append(
-            f"It is UNPROVEN: on {len(labels)} validation exams, shuffled labels do as well in "
-            f"{finding.validation.p_against_chance:.0%} of tries, and proof needs {LEVEL:.1%} or fewer. It can be "
-            "evaluated, but scores nothing else without --accept unproven. Add exams, or train for longer."
-        )
-    lines.append(f"It predicts {finding.rule}. On validation:")
-    for number, name in list(enumerate(finding.classes))[len(finding.classes) == 2 :]:
-        right = (called == number) == (labels == number)
-        rates = [_counted(right[(labels == number) == present]) for present in (True, False)]
-        lines.append(f"  {name}: sensitivity {rates[0]}, specificity {rates[1]}")
-    return "\n".join(lines)
-
-
-def _counted(right: np.ndarray) -> str:
-    return f"{right.mean():.2f} ({right.sum()} of {len(right)})"
+    log.info("\n".join([*lines, "\n  ".join(["Next:", *commands])]))
 
 
 def validation_summary(logits: torch.Tensor, labels: torch.Tensor, p: float, shortcuts: Shortcuts | None) -> Validation:

@@ -188,7 +188,7 @@ class Run:
     def _complete(self) -> None:
         model, bundle = distributed.on_first_process(lambda: self._save(may_replace=True))
         distributed.on_first_process(self._retire_earlier_runs)
-        log.info(publish.closing_message(self.job, model, bundle))
+        publish.announce(self.job, model, bundle)
         if bundle != self.job.target:
             raise UserError(
                 f"the new model is unproven, so the one in {self.job.target} is unchanged. The new one is in "

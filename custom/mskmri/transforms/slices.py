@@ -143,6 +143,8 @@ class ResizeSlices(Transform):
     """
 
     def __init__(self, size: int, mode: str = "bicubic", field_of_view: float | None = None) -> None:
+        if mode not in ("bicubic", "bilinear"):
+            raise UserError(f"the mode of ResizeSlices is bicubic or bilinear, not {mode!r}.")
         self.size, self.mode, self.field_of_view = size, mode, field_of_view
 
     def __call__(self, image: torch.Tensor) -> MetaTensor:

@@ -23,11 +23,12 @@ from tests.helpers import (
 pytestmark = needs_label
 
 
-def datastore_of(studies, bundle):
+def datastore_of(studies, bundle, finding=None):
     from mskmri.apps.label.datastore import ExamDatastore
     from mskmri.apps.label.sources import FolderSource
 
     models = [Model.in_bundle(bundle)]
+    models[0].finding.name = finding or models[0].finding.name
     return ExamDatastore(FolderSource(studies, models), studies / "labels", models)
 
 
@@ -91,7 +92,7 @@ def test_labels_of_format_1_reach_the_exams_that_they_were_given_to(knee, tmp_pa
 
 
 def test_a_tables_labels_are_imported_but_never_over_a_readers(knee, tmp_path):
-    from mskmri.apps.label.tables import for_training, history
+    from mskmri.apps.label.tables import for_training
 
     studies = write_arrays(tmp_path / "studies", [0, 1] * 3, ["train"] * 5 + ["test"])
     datastore = datastore_of(studies, knee)
@@ -110,7 +111,25 @@ def test_a_tables_labels_are_imported_but_never_over_a_readers(knee, tmp_path):
         ("4", "intact", "imported from labels.csv", None),
         ("5", "torn", "imported from labels.csv", "test"),
     ]
-    assert [row["label"] for row in history(labelled) if row["exam"] == "0002"] == ["intact", "unsure"]
+    datastore.remove_label("0002", "final")
+    assert [row["label"] for row in datastore.history() if row["exam"] == "0002"] == ["intact", "unsure"]
+    datastore.refresh()
+    assert [row["label"] for row in datastore.history() if row["exam"] == "0002"] == ["intact", "unsure", "intact"]
+
+
+def test_one_findings_label_is_never_anothers(knee, tmp_path):
+    studies = write_arrays(tmp_path / "studies", [1])
+    assert datastore_of(studies, knee).labelled()[0].given == {"ACL tear": "torn"}
+    (studies / "labels.csv").unlink()
+    meniscus = datastore_of(studies, knee, finding="Meniscal tear")
+    assert meniscus.labelled()[0].given == {"ACL tear": "torn"} and meniscus.unserved_findings() == ["ACL tear"]
+
+
+def test_the_patient_of_a_test_exam_without_a_label_is_not_trained_on(knee, tmp_path):
+    for number, patient in enumerate("aab"):
+        add_study(tmp_path / f"{number}", f"1.{number}", PatientID=patient)
+    (tmp_path / "labels.csv").write_text("image,label,split\n0,,test\n1,torn,train\n2,torn,train\n")
+    assert [own.record.exam for own in datastore_of(tmp_path, knee).without_test_patients()] == ["2"]
 
 
 def test_a_folder_for_each_class_is_imported(knee, tmp_path):

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mskmri.apps.label.server import is_foreign
+from mskmri.apps.label.access import is_foreign
 from mskmri.model.trained import Model
-from tests.apps.conftest import send
+from tests.apps.conftest import free_port, send
 from tests.apps.label.client import needs_label, ours, server
 from tests.helpers import (
     infer,
@@ -43,6 +43,7 @@ def test_studies_on_a_dicomweb_server_that_caps_its_answers(own_knee, orthanc, t
         for image, series in (("1.2.99", {}), ("1.3.9", {"series": 9})):
             expected = probabilities(infer(own_knee, study, tmp_path / "out", **series))[0]
             np.testing.assert_allclose(client.scores(name, image), expected, atol=1e-4)
+        assert len(client("POST", "/scoring/uncertainty?run_sync=true", json={})) == 9  # and one turns out to be two
         assert client("POST", f"/infer/{name}?image=1.2.60")["sides"].keys() == {"left", "right"}
         assert "1.2.60 (left)" in client.label("1.2.60", {"label": 0}, 400)["detail"]
         for i in range(8):
@@ -70,6 +71,18 @@ def test_another_servers_cap_is_worked_around_or_named(orthanc, tmp_path, monkey
     send(orthanc, (tmp_path / "all").iterdir())
     listing = partial(DicomWebSource(f"{orthanc}/dicom-web").exams, Memory(tmp_path / "memory.json"))
     assert "Raise its limit" in refusal(listing) if same_day else len(listing()) == 10
+
+
+def test_a_login_reaches_no_proxy_and_no_message(orthanc, tmp_path, monkeypatch):
+    from mskmri.apps.label.dicomweb import DicomWebSource
+    from mskmri.apps.label.sources import Memory
+
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    url, memory = orthanc.replace("//", "//me:secret@"), Memory(tmp_path / "memory.json")
+    assert DicomWebSource(f"{url}/dicom-web").exams(memory) == {}
+    assert "secret" not in refusal(DicomWebSource(f"{url}/absent").exams, memory)
 
 
 def test_both_bundles_load_in_the_stock_app(knee, shoulder, binary_data, graded_data, tmp_path):

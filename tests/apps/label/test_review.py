@@ -81,6 +81,11 @@ def test_from_an_unlabelled_folder_to_a_trained_model(browser, tmp_path):
         expect(page.locator("#opinion")).to_contain_text("ACL tear: ", timeout=60_000)
         page.get_by_label("Amplify").check()
         assert picture(viewer) != before
+        for number in (0, 3):  # away, and back to the exam whose answer was shown
+            page.locator("#worklist button").nth(number).click()
+            page.wait_for_function(f"() => current.isReady && current.id[0] === '{number}'")
+        press("2")
+        page.wait_for_function("() => exams[current.id].labels.final.info.history.at(-1).saw_model")
         with page.expect_download() as download:
             page.get_by_role("link", name="Export the labels").click()
         download.value.save_as(table := tmp_path / "export/labels.csv")

@@ -131,6 +131,7 @@ def test_a_new_model_serves_only_if_it_is_proven_and_no_worse(binary_data, tmp_p
         client("PUT", f"/model/{name}", 405, files={"file": ("model.pt", b"junk")})
         (uploads,) = private.glob("mskmri-*")
         assert not uploads.stat().st_mode & 0o077 and not list(uploads.glob("tmp*"))
+    assert not uploads.exists()  # after SIGTERM
 
 
 def test_a_proven_model_that_is_worse_does_not_serve(knee, tmp_path):

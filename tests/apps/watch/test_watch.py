@@ -1,4 +1,5 @@
 import datetime
+import itertools
 import json
 import sqlite3
 
@@ -8,6 +9,7 @@ import pytest
 import requests
 
 from mskmri.apps.watch.audit import Audit, Kind
+from mskmri.apps.watch.studies import assess
 from mskmri.cli import main
 from mskmri.model.trained import Model
 from tests.apps.conftest import assert_valid
@@ -104,6 +106,17 @@ class Killed(BaseException):
     pass
 
 
+def failing(assess, times):
+    tries = itertools.count()
+
+    def unreliable(study, *more):
+        if not study.fault and next(tries) < times:
+            raise MemoryError
+        return assess(study, *more)
+
+    return unreliable
+
+
 def test_a_kill_at_each_step_leaves_one_standing_result(own_knee, tmp_path, monkeypatch):
     """Each study is cut short one write later than the last. Every other one then gains a series."""
     from mskmri.apps.watch.orthanc import Orthanc
@@ -152,6 +165,15 @@ def test_a_kill_at_each_step_leaves_one_standing_result(own_knee, tmp_path, monk
         for number in range(1, 8):
             replacing = [report for report in of(reports, number) if "PredecessorDocumentsSequence" in report]
             assert len(of(reports, number)) - len(replacing) == 1 and (number % 2 == 0 or not replacing)
+
+        for number, failures in ((10, 2), (11, 99)):  # a fault that passes, and one that stays
+            with monkeypatch.context() as patch:
+                patch.setattr("mskmri.apps.watch.results.assess", failing(assess, failures))
+                patch.setattr(watcher.feed, "try_later", lambda _: None)
+                assert site.store(study(tmp_path, number))
+                settle(watcher)
+            (report,) = of(site.received(), number)
+            assert ("in 8 tries" in said(report)) == ("NOT ASSESSED" in said(report)) == (failures == 99)
 
         (own_knee / "models/model.pt").write_bytes(b"half a copy")
         assert site.store(study(tmp_path, 9))

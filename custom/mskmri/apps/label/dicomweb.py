@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import platformdirs
 import requests
@@ -32,13 +33,16 @@ class DicomWebSource:
     """An exam is a study with MR series, and its id is the StudyInstanceUID."""
 
     def __init__(self, url: str) -> None:
-        self.session = requests.Session()
+        parts, self.session = urlsplit(url.rstrip("/")), requests.Session()
+        self.name = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()  # messages must not show a login
+        self.session.trust_env = parts.scheme == "https"  # a proxy could read a plain request's login and images
         if user := os.environ.get("MONAI_LABEL_DICOMWEB_USERNAME"):
             self.session.auth = user, os.environ.get("MONAI_LABEL_DICOMWEB_PASSWORD", "")
-        self.name = url.rstrip("/")
+        elif parts.username:
+            self.session.auth = unquote(parts.username), unquote(parts.password or "")
         self.client = DICOMwebClient(self.name, session=self.session, timeout=_SECONDS)
         self.client.set_http_retry_params(max_attempts=2)
-        self.labels_dir = platformdirs.user_data_path("mskmri") / "labels" / digest(self.name)
+        self.labels_dir = platformdirs.user_data_path("mskmri") / "labels" / digest(url.rstrip("/"))
         self.downloads = cache_folder(None) / DOWNLOADS
         self._studies: Studies = {}
         self.table = None
@@ -148,8 +152,9 @@ class DicomWebSource:
                 with suppress(OSError):  # another process was first
                     study.rename(folder)
             memory.facts.pop(exam.study, None)
-        memory.recall(exam.study, lambda: sides_in(exam.record))
-        return memory.has_news
+        sides = memory.recall(exam.study, lambda: sides_in(exam.record))
+        exam.side = exam.record.side or (sides[0] if len(sides) == 1 else "")
+        return (len(sides) > 1) != bool(exam.record.side)
 
     def add(self, id: str, file: Path) -> None:
         raise UserError("send new studies to the DICOMweb server itself.")

@@ -14,7 +14,6 @@ from mskmri.errors import UserError
 from mskmri.model.trained import Model
 
 UNSURE = ""
-IMPORTED = "imported from "  # and the table's name, in place of a reader's
 
 Given = dict[str, str | float]  # by finding: a class, a soft label, or `UNSURE`
 
@@ -72,36 +71,36 @@ class Findings:
         return {name: value for name, value in given.items() if value != UNSURE}
 
     def stored_in(self, info: Mapping[str, Any]) -> Given:
-        """A label of format 1, or of a finding that has since been renamed, goes by its class."""
+        """A label of format 1 names no finding, so it goes by its class."""
         given = dict(info.get("findings", {}))
-        if info.get("class") and given.keys().isdisjoint(self.alone):
+        is_unnamed = all(entry["label"] != info.get("class") for entry in info.get("history", []))
+        if info.get("class") and is_unnamed and given.keys().isdisjoint(self.alone):
             given |= {name: info["class"] for name in self.alone if info["class"] in self.labels[name].classes}
         return given
 
     def updated(self, info: Mapping[str, Any], given: Given, reader: str, **about: Any) -> dict[str, Any]:
         """The keys of a stored label, once `reader` has given these. Nothing leaves its history."""
         time = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        history = info.get("history") or _as_history(self.stored_in(info), info)
-        history = history + [
+        history = self.history_of(info) + [
             {"finding": name, "label": own, "reader": reader, "time": time, **about} for name, own in given.items()
         ]
         own_class = next((given[name] or None for name in self.alone if name in given), info.get("class"))
         return {"class": own_class, "findings": self.stored_in(info) | given, "history": history}
 
-
-def _as_history(given: Given, info: Mapping[str, Any]) -> list[dict[str, Any]]:
-    time = datetime.datetime.fromtimestamp(info.get("ts", 0), datetime.UTC).isoformat(timespec="seconds")
-    return [
-        {"finding": name, "label": label, "reader": info.get("reader", ""), "time": time}
-        for name, label in given.items()
-    ]
+    def history_of(self, info: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Format 1 kept only the latest label."""
+        time = datetime.datetime.fromtimestamp(info.get("ts", 0), datetime.UTC).isoformat(timespec="seconds")
+        return info.get("history") or [
+            {"finding": name, "label": label, "reader": info.get("reader", ""), "time": time}
+            for name, label in self.stored_in(info).items()
+        ]
 
 
 def new_in_table(info: Mapping[str, Any], stored: Given, in_table: Given) -> Given:
     """A table gives what is missing, and changes what it gave earlier, but never what a reader has given."""
-    readers = {entry["finding"]: entry["reader"] for entry in info.get("history", [])}
+    is_imported = {entry["finding"]: entry.get("imported") for entry in info.get("history", [])}
     return {
         name: label
         for name, label in in_table.items()
-        if name not in stored or (stored[name] != label and readers.get(name, "").startswith(IMPORTED))
+        if name not in stored or (stored[name] != label and is_imported.get(name))
     }

@@ -40,7 +40,9 @@ def chosen_series(record: Record, models: Sequence[Model]) -> Path:
         return record.image
     key = digest(_state(record), record.series, [model.description.preprocessing for model in models])
     path = cache_folder(None) / f"{key}.nii.gz"
-    for model in [] if path.exists() else models:
+    if path.exists():
+        return path
+    for model in models:
         with suppress(UserError), replacing(path, durable=False) as scratch:
             loaded = model.preprocessing().transforms[0](record.as_item())
             item = loaded[0] if isinstance(loaded, list) else loaded  # a whole study's first series

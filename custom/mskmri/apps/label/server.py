@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import json
 import logging
 import os
-import re
 import shutil
+import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+from mskmri.apps.label.access import objection
 from mskmri.errors import UserError, user_error_behind
 
 
@@ -64,11 +64,8 @@ def serve(
     with contextlib.redirect_stdout(None):  # it says that it allows every origin, which is undone below
         from monailabel.app import app
 
-    status = app_instance().datastore().status()  # a bad bundle or dataset is reported here, before the server runs
-    advice = "" if status["completed"] else " To import labels from a table outside the folder, give --labels."
-    print(f"{status['completed']} of {status['total']} exams have a label.{advice * (not is_remote)}")
+    _describe(app_instance().datastore(), is_remote)  # a bad bundle or dataset is reported here, before the server runs
     app.add_exception_handler(MONAILabelException, lambda _, error: JSONResponse({"detail": error.msg}, 400))
-
     app.add_exception_handler(
         json.JSONDecodeError, lambda _, error: JSONResponse({"detail": f"Bad JSON: {error}"}, 400)
     )
@@ -77,17 +74,8 @@ def serve(
 
     @app.middleware("http")
     async def guard(request: Any, answer: Callable) -> Any:
-        if is_foreign(request.headers.get("host", ""), request.headers.get("origin"), loopback=_is_loopback(host)):
-            return JSONResponse({"detail": "Requests from other web sites are refused."}, 403)
-        path, output = request.url.path, request.query_params.get("output")
-        if path.startswith("/infer/") and (
-            output == "dicom_seg" or (output == "image" and not path.endswith("_heatmap"))
-        ):
-            return JSONResponse({"detail": f"This model has no {output} output."}, 400)
-        if path.startswith(("/proxy/", "/model/")) and request.method not in ("GET", "HEAD"):
-            return JSONResponse({"detail": "The archive and the models' files are only read from here."}, 405)
-        if path.startswith("/proxy/") and (not is_remote or not _is_dicomweb_path(request.scope["path"])):
-            return JSONResponse({"detail": "Only the archive's studies, series and instances are passed on."}, 404)
+        if refused := objection(request, host, is_remote):
+            return JSONResponse({"detail": refused[1]}, refused[0])
         try:
             return await answer(request)
         except Exception as error:
@@ -98,8 +86,18 @@ def serve(
     logging.getLogger("timeloop").addFilter(lambda _: False)
     print(f"MONAI Label and its review page are at http://{host}:{port}. Ctrl-C stops it.", flush=True)
     config = uvicorn.Config(_Tidy(app, Path(uploads)), host=host, port=port, log_level="warning")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again, which would leave `private` full
     with private:
         uvicorn.Server(config).run([listener])
+
+
+def _describe(datastore: Any, is_remote: bool) -> None:
+    status = datastore.status()
+    print(f"{status['completed']} of {status['total']} exams have a label.")
+    if not (status["completed"] or is_remote):
+        print("To import labels from a table outside the folder, give --labels.")
+    if names := datastore.unserved_findings():
+        print(f"Labels for {', '.join(names)} are kept, and not used: no bundle here has a finding of that name.")
 
 
 def _add_pages(app: Any, instance: Any) -> None:
@@ -137,29 +135,12 @@ class _Tidy:
             await self.app(scope, receive, send)
         finally:
             self.running -= is_request
-            for path in [] if self.running else self.uploads.glob("tmp*"):
-                if path.is_dir():
-                    shutil.rmtree(path, ignore_errors=True)
-                else:
-                    path.unlink(missing_ok=True)
+            if not self.running:
+                self._delete_uploads()
 
-
-def _is_dicomweb_path(path: str) -> bool:
-    """Anything else could climb out of the DICOMweb root, to the archive's own interface."""
-    pattern = r"/proxy/dicom/((wado|qido)/)?(studies|series|instances)(/[\w,][\w.,-]*)*/?"
-    return re.fullmatch(pattern, path) is not None
-
-
-def _is_loopback(name: str | None) -> bool:
-    try:
-        return name == "localhost" or ipaddress.ip_address(name or "").is_loopback
-    except ValueError:
-        return False
-
-
-def is_foreign(host: str, origin: str | None, *, loopback: bool) -> bool:
-    """Whether another site's page made this request. MONAI Label would let any page in a browser read the exams."""
-    if loopback and not _is_loopback(urlsplit(f"//{host}").hostname):
-        return True
-    allowed = json.loads(os.environ.get("MONAI_LABEL_CORS_ORIGINS", "[]"))
-    return origin is not None and urlsplit(origin).netloc != host and origin not in allowed
+    def _delete_uploads(self) -> None:
+        for path in self.uploads.glob("tmp*"):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)

@@ -19,6 +19,7 @@ from mskmri.io.dicom.index import open_index
 from mskmri.io.discovery import Found, find_exams
 from mskmri.io.exam import sides_of_exam
 from mskmri.io.formats import SUFFIXES, stem_of, suffix_of
+from mskmri.io.volume_files import with_data_file
 from mskmri.io.walk import files_in
 from mskmri.model.trained import Model
 from mskmri.outputs import cache_folder
@@ -32,12 +33,14 @@ class Exam:
         study: a hash of its study's UID and patient or, without DICOM headers, of its content.
         side: as its headers show it, if they do.
         row: what the folder's table says of it.
+        patient: its DICOM PatientID, if the listing has read one.
     """
 
     record: Record
     study: str
     side: str = ""
     row: Record | None = None
+    patient: str = ""
 
     @property
     def key(self) -> str:
@@ -104,9 +107,10 @@ class FolderSource:
             record, id = Record.of(exam), stem_of(exam.name) if stems[stem_of(exam.name)] == 1 else exam.name
             study, *sides = self._facts(exam, record, memory)
             exams |= (each := each_side(id, record, study, sides))
-            for own, row in product(
-                each.values(), rows[record.image.resolve(), record.study_uid if record.files else None]
-            ):
+            for own in each.values():
+                own.patient = exam.study.partition("/")[2]
+            own_rows = rows[record.image.resolve(), record.study_uid if record.files else None]
+            for own, row in product(each.values(), own_rows):
                 own.record.patient = row.patient
                 if own.record.side in (None, row.side):
                     own.record.series, own.record.split, own.record.own = row.series, row.split, row.own
@@ -121,7 +125,9 @@ class FolderSource:
             return list_unlabelled(self.folder, (), labels=table.absolute(), columns=reading.get("columns")).records
         with suppress(UserError):
             if len(self.models) == 1 and holds_labels(self.folder, first.classes):
-                return list_dataset(self.folder, first.label_columns, plane=first.plane, **reading).records
+                return list_dataset(
+                    self.folder, first.label_columns, plane=first.plane, whole_study=self.whole_study, **reading
+                ).records
         return []
 
     @staticmethod
@@ -134,17 +140,15 @@ class FolderSource:
 
         try:
             files = record.files or files_in(record.image)
-            if record.image.suffix == ".nhdr":  # its voxels are in a file beside it
-                files = sorted(
-                    path for path in record.image.parent.iterdir() if path.stem.startswith(record.image.stem)
-                )
+            if record.image.suffix == ".nhdr":
+                files = sorted(with_data_file(record.image))
             state = [(file, state_of(file)) for file in files]
             return memory.recall(digest(state), learn) if files else [digest(exam.name)]
         except (OSError, UserError):  # it cannot be read, so it has no content to go by
             return [digest(exam.study if record.study_uid else exam.name)]
 
     def fetch(self, exam: Exam, memory: Memory) -> bool:
-        """Whether it had to be fetched."""
+        """Whether fetching it has shown that it is two exams."""
         return False
 
     def study_of_series(self, name: str) -> str | None:

@@ -41,7 +41,5 @@ def for_training(labelled: Sequence[Labelled], model: Model) -> list[dict[str, A
     return rows
 
 
-def history(labelled: Sequence[Labelled]) -> list[dict[str, Any]]:
-    """Every label that was ever given, also those that were corrected."""
-    entries = ((record, entry) for record, _, info in labelled for entry in info.get("history", []))
-    return [{"exam": record.exam} | entry | {"label": entry["label"] or "unsure"} for record, entry in entries]
+def datalist(labelled: Sequence[Labelled]) -> list[dict[str, Any]]:
+    return [given | record.as_row() | {"label": info["class"]} for record, given, info in labelled]

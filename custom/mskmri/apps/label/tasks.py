@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from mskmri.inference.predict import Prediction
 from mskmri.inference.runtime import bundle_and_file, open_model
 from mskmri.interface import LoadedModel, load
 from mskmri.io.dicom.headers import LPS_TO_RAS
-from mskmri.io.geometry import SIDES
+from mskmri.io.geometry import check_side
 from mskmri.io.volume_files import nifti_image
 from mskmri.model.trained import Model
 from mskmri.reports.grid import on_own_grid
@@ -99,9 +100,7 @@ class Classify(InferTask):
     def __call__(self, request: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
         record = request["record"]
         record.series = str(request.get("series") or record.series or "") or None
-        if request.get("side") not in (None, *SIDES):
-            raise UserError("the side is left or right.")
-        record.side = request.get("side") or record.side
+        record.side = check_side(request.get("side")) or record.side
         predictions, model = self.bundle.predict(record, self.explains)
         if not any(prediction.answers for prediction in predictions):
             raise UserError(" ".join(f"{prediction.record.exam}: {prediction.message}" for prediction in predictions))
@@ -180,21 +179,26 @@ class Uncertainty(ScoringMethod):
     def scores(self, datastore: ExamDatastore, seconds: float = float("inf")) -> dict[str, float]:
         """Stored with each exam, and computed again after training. The least sure of all findings counts."""
         trained = [bundle for bundle in self.bundles.values() if bundle.can_score]
+        if not trained:
+            return {}
         versions, deadline = [bundle.model.version for bundle in trained], time.monotonic() + seconds
-        scores = {}
-        for id in datastore.get_unlabeled_images() if trained else ():
-            info = datastore.get_image_info(id)
-            if info.get("uncertainty_of") != versions:
-                if time.monotonic() > deadline:
-                    continue
-                results = [p for bundle in trained for p in bundle.predict(datastore.record(id))[0]]
-                scores_of = [answer.probabilities for p in results for answer in p.answers.values()]
-                values = [float(entropy(p, base=len(p))) for p in scores_of]
-                info = {"uncertainty": max(values, default=None), "uncertainty_of": versions}
-                datastore.update_image_info(id, info)
-            if info["uncertainty"] is not None:
-                scores[id] = info["uncertainty"]
-        return scores
+        waiting = datastore.get_unlabeled_images()
+        random.shuffle(waiting)  # or a study that always fails could use up every request's time
+        for id in waiting:
+            with suppress(UserError):  # an archive cannot give this study now, or it turns out to be two exams
+                if time.monotonic() < deadline and datastore.get_image_info(id).get("uncertainty_of") != versions:
+                    value = _uncertainty(trained, datastore.record(id))
+                    datastore.update_image_info(id, {"uncertainty": value, "uncertainty_of": versions})
+        infos = {id: datastore.get_image_info(id) for id in datastore.get_unlabeled_images()}
+        current = {id: info["uncertainty"] for id, info in infos.items() if info.get("uncertainty_of") == versions}
+        return {id: value for id, value in current.items() if value is not None}
+
+
+def _uncertainty(bundles: Sequence[LiveBundle], record: Record) -> float | None:
+    """None if every model refuses the exam."""
+    predictions = [prediction for bundle in bundles for prediction in bundle.predict(record)[0]]
+    each = [answer.probabilities for prediction in predictions for answer in prediction.answers.values()]
+    return max((float(entropy(p, base=len(p))) for p in each), default=None)
 
 
 def _reserved(datastore: ExamDatastore, id: str) -> float:

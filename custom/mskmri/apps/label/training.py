@@ -110,9 +110,7 @@ class Train(TrainTask):
         can_continue = model.is_trained and not model.description.training.members
         if can_continue and parsed("pretrained", request.get("pretrained", True)) is True:
             settings["start_from"] = self.bundle.folder
-        labelled = datastore.labelled()
-        tested = {own.record.group for own in labelled if own.record.split == "test"}
-        rows = for_training([own for own in labelled if own.record.group not in tested], model)
+        rows = for_training(datastore.without_test_patients(), model)
         if not rows:
             raise UserError(f"no exam is labelled {' or '.join(output_names(model.label_columns))} yet.")
         write_json(table := datastore.folder / f"{self.bundle.name}.json", rows)

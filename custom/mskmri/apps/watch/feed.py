@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,10 +43,7 @@ class Feed:
         self.read = self.saved = position["seq"]
         self.stable_age, self._saved_at = position["stable_age"], _date(position["time"])
         self.waiting, self._past_until = dict[str, Waiting](), _date("19700101T000000")
-
-    def add_past(self) -> None:
-        for study in self.orthanc.get("/studies"):
-            self.waiting.setdefault(study, Waiting(self.read, is_announced=True))
+        self.backlog: list[str] = []
 
     def after_outage(self) -> None:
         """Orthanc calls every study stable after a restart, also one that is only half there."""
@@ -79,12 +75,17 @@ class Feed:
                 self.stable_age = min(3600, (_date(change["Date"]) - _date(study.date)).seconds)
             study.is_announced, study.date = True, ""
 
-    def due(self) -> Iterator[str]:
-        """A crash of Orthanc loses its announcements, so a study that has long been quiet is due without one."""
-        for id, study in list(self.waiting.items()):
-            now = time.monotonic()
+    def due(self) -> str | None:
+        """A new study before any of the backlog. Orthanc's crash loses its announcements, so long quiet counts too."""
+        now = time.monotonic()
+        for id, study in self.waiting.items():
             if now >= study.not_before and (study.is_announced or now - study.touched > self.stable_age + _MARGIN):
-                yield id
+                return id
+        while self.backlog:
+            if (id := self.backlog.pop()) not in self.waiting:
+                self.waiting[id] = Waiting(self.read, is_announced=True)
+                return id
+        return None
 
     def not_yet(self, study: str) -> None:
         self.waiting[study] = Waiting(self.waiting[study].since)

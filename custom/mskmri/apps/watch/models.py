@@ -28,7 +28,8 @@ class Slot:
         stamps = []
         for file in (self.path, self.path / "models/model.json", self.path / "models/model.pt"):
             with suppress(OSError):
-                stamps += [(file.resolve(), state_of(file))] * file.is_file()
+                if file.is_file():
+                    stamps.append((file.resolve(), state_of(file)))
         return stamps
 
     def _load(self) -> None:

@@ -18,7 +18,7 @@ from mskmri.apps.watch.studies import Outcome, Study, assess
 from mskmri.console import log
 from mskmri.files import digest
 
-_MOST_TRIES = 8  # a study that the watcher has died on so often is refused unread
+_MOST_TRIES = 8  # a study that the watcher has failed or died on so often in a row is refused unread
 _RESULTS = (Kind.SCORED, Kind.REFUSED)
 
 
@@ -55,11 +55,13 @@ class Results:
         if shows is False:
             self.audit.add(Kind.LEFT_ALONE, **names, message="its headers name another body part")
             return
-        study.fetch()
         kinds = [event["kind"] for event in self.audit.about(names["study"], slot.name)]
-        if kinds[-_MOST_TRIES:] == [Kind.BEGUN] * _MOST_TRIES:
-            study.fault = f"the software stopped {_MOST_TRIES} times while reading it"
         self.audit.add(Kind.BEGUN, **names)
+        study.fault = ""
+        if kinds[-_MOST_TRIES:] == [Kind.BEGUN] * _MOST_TRIES:
+            study.fault = f"it could not be fetched and scored in {_MOST_TRIES} tries"
+        else:
+            study.fetch()
         for outcome in assess(study, slot.served, self.explain):
             standing = self._standing(slot, names, outcome.sources.side)
             current = [event for event in standing if not rescore or event["model"] == names["model"]]

@@ -14,9 +14,9 @@ from pydicom import Dataset
 from mskmri.apps.watch.orthanc import Orthanc, Rejected
 from mskmri.datasets.prepared import PreparedExam, Refusal
 from mskmri.datasets.records import Record
-from mskmri.errors import UserError, user_error_behind
+from mskmri.errors import UserError
 from mskmri.files import digest
-from mskmri.inference.predict import Answer, Prediction
+from mskmri.inference.predict import Prediction
 from mskmri.interface import LoadedModel
 from mskmri.io.dicom.files import read_header
 from mskmri.io.dicom.headers import Frame, Stack
@@ -40,7 +40,7 @@ class Study:
         self.samples: list[Stack] = []
         for own in series:
             for instance in sorted(own["Instances"])[:3]:
-                with suppress(_Damaged):
+                with suppress(_Damaged, Rejected):
                     self.samples.append(self._sample(instance))
                     break
         if not self.samples:
@@ -54,23 +54,20 @@ class Study:
         except Exception as error:  # pydicom raises many kinds on a damaged header
             raise _Damaged from error
 
+    def _path(self, instance: str) -> Path:
+        return self.folder / f"{digest(instance)[:16]}.dcm"
+
     def _fetch(self, instance: str) -> Path:
-        if not (path := self.folder / f"{digest(instance)[:16]}.dcm").exists():
-            try:
-                path.write_bytes(self.orthanc.file(instance))
-            except Rejected as error:
-                raise _Damaged from error
+        if not (path := self._path(instance)).exists():
+            path.write_bytes(self.orthanc.file(instance))
         return path
 
     def fetch(self) -> None:
         if len(self.instances) > MAX_FILES:
             self.fault = f"it has {len(self.instances)} images, past the limit of {MAX_FILES}"
             return
-        try:
-            for instance in self.instances:
-                self._fetch(instance)
-        except _Damaged:
-            self.fault = "Orthanc cannot give one of its images"
+        for instance in self.instances:
+            self._fetch(instance)
 
     def shows(self, joint: str | None) -> bool | None:
         """None if its headers name no body part."""
@@ -85,8 +82,7 @@ class Study:
             with suppress(UserError):
                 study = describe(find_stacks(sorted(self.folder.iterdir())), SeriesRules(**model.description.rules))
                 others = {frame.path for own in study if own.side not in (side, None) for frame in own.stack.series}
-        names = {digest(instance)[:16] for instance in self.instances} - {path.stem for path in others}
-        return digest(sorted(names))
+        return digest(sorted(path.stem for path in set(map(self._path, self.instances)) - others))
 
 
 class _Damaged(Exception):
@@ -104,27 +100,15 @@ class Outcome:
     def objects(self, model: Model, replaces: Mapping[str, str]) -> Iterator[Dataset]:
         """The report comes last, so that a result whose report is stored is whole."""
         for answer in self.prediction.answers.values():
-            for explanation in _worth_showing(answer, model):
-                yield from heatmap_series(explanation, answer, model, self.sources)
+            is_wanted = answer.predicted or len(model.findings) == 1  # all of them could be two thousand images
+            if answer.explanations and is_wanted:
+                yield from heatmap_series(answer.explanations[answer.strongest], answer, model, self.sources)
         yield structured_report(self.prediction, model, self.sources, replaces)
 
 
-def _worth_showing(answer: Answer, model: Model) -> list:
-    """A dozen findings on five series would be two thousand images."""
-    strongest = sorted(answer.explanations, key=lambda own: own.peak)[-1:]
-    return strongest if answer.predicted or len(model.findings) == 1 else []
-
-
 def assess(study: Study, served: LoadedModel, explain: bool) -> list[Outcome]:
-    """Whatever goes wrong with the study becomes a refusal."""
     record = Record("the study", study.folder, series=served.predictor.settings.series, fault=study.fault or None)
-    try:
-        results = served.score(record, explain)
-        return [_outcome(study, served.model, result.details, result.exam) for result in results]
-    except Exception as error:  # one study must not stop the rest
-        cause = user_error_behind(error) or UserError(f"the software failed on it ({type(error).__name__}).")
-        refusal = Refusal.of(record, cause)
-        return [_outcome(study, served.model, Prediction(record).refused(refusal.reason), refusal)]
+    return [_outcome(study, served.model, result.details, result.exam) for result in served.score(record, explain)]
 
 
 def _outcome(study: Study, model: Model, prediction: Prediction, exam: PreparedExam | Refusal) -> Outcome:

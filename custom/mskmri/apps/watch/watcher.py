@@ -68,8 +68,8 @@ class Watcher:
                     )
                 self.feed = Feed(self.orthanc, self.audit)
                 if backlog:
-                    self.feed.add_past()
-                self.past = set(self.feed.waiting)
+                    self.feed.backlog = self.orthanc.get("/studies")
+                self.past = set(self.feed.backlog)
                 health.beat(self.folder, ["It is loading its models."])
                 return
             except LoginRefused:
@@ -96,16 +96,16 @@ class Watcher:
                 is_busy, self.outage = False, str(error)
                 self.feed.after_outage()
             troubles = [self.outage, self.sender.trouble, *(slot.trouble for slot in self.slots), *self.failed.values()]
-            self._report(list(filter(None, troubles)), len(self.feed.waiting))
+            self._report(list(filter(None, troubles)), len(self.feed.waiting) + len(self.feed.backlog))
             time.sleep(0 if is_busy else _OUTAGE_SECONDS if self.outage else _POLL_SECONDS)
 
     def turn(self) -> bool:
-        """At most one study, and a new one before any of the past. Returns whether there was one."""
+        """At most one study. Returns whether there was one."""
         self.feed.catch_up()
         self.outage = ""
         for slot in self.slots:
             slot.renew()
-        if id := min(self.feed.due(), key=lambda id: id in self.past, default=None):
+        if id := self.feed.due():
             self._attend(id)
         self.sender.attend()
         return bool(id)

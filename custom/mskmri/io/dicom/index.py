@@ -13,6 +13,7 @@ from typing import Any
 
 from mskmri import __version__
 from mskmri.errors import UserError
+from mskmri.files import state_of
 from mskmri.io.dicom import files
 from mskmri.io.dicom.files import Instance
 
@@ -27,11 +28,10 @@ class HeaderIndex:
     def recall(self, path: Path, question: str, learn: Callable[[], Any]) -> Any:
         """What `learn` gives, as JSON, or what it gave when the file was last as it is now."""
         try:
-            stat = path.stat()
+            state = str((__version__, *state_of(path)))
         except OSError:
             return learn()
         name = os.fsencode(f"{question} {path.absolute()}")
-        state = f"{__version__} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
         if row := self.database.execute("select value from facts where name=? and state=?", (name, state)).fetchone():
             return json.loads(row[0])
         self._new.append((name, state, json.dumps(value := learn())))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -116,7 +117,7 @@ def _decode(path: Path, header: Dataset) -> tuple[np.ndarray, np.ndarray | None]
     return pixels.reshape(shape), padding
 
 
-def _rescaled(frames: list[Frame]) -> np.ndarray:
+def _rescaled(frames: Sequence[Frame]) -> np.ndarray:
     """(slice, row, column) in float32. Padding becomes background."""
     by_file: dict[Path, list[int]] = defaultdict(list)
     for place, frame in enumerate(frames):
@@ -140,6 +141,16 @@ def _rescaled(frames: list[Frame]) -> np.ndarray:
     return voxels
 
 
+def _check_repeats(stack: Stack) -> None:
+    """An archive may hold each slice twice, under two UIDs."""
+    for start in range(0, len(stack.repeats), len(stack.frames)):
+        places, again = zip(*stack.repeats[start : start + len(stack.frames)], strict=True)
+        first = [stack.frames[place] for place in places]
+        if (differs := (_rescaled(first) != _rescaled(again)).any(axis=(1, 2))).any():
+            i = int(differs.argmax())
+            raise UserError(f"{first[i].name} and {again[i].name} lie at one position, as in a 4D series")
+
+
 def read_stack(stack: Stack) -> Volume:
     """Decode a stack into (column, row, slice), after checking that it is whole and evenly spaced."""
     check_size((*stack.shape[:2], len(stack.frames)))
@@ -150,9 +161,7 @@ def read_stack(stack: Stack) -> Volume:
             raise UserError("; ".join(stack.faults[:5]))
         _check_geometry(stack)
         voxels = _rescaled(stack.frames)
-        for place, frame in stack.repeats:  # an archive may hold each slice twice, under two UIDs
-            if not np.array_equal(_rescaled([frame]), _rescaled([stack.frames[place]])):
-                raise UserError(f"{stack.frames[place].name} and {frame.name} lie at one position, as in a 4D series")
+        _check_repeats(stack)
     except UserError as error:
         raise UserError(f"in series {stack.label}, {error}. Export the series again") from None
     sources = [(frame.path, frame.index) for frame in stack.frames]

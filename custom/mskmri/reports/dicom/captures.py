@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import textwrap
 import warnings
 from collections import defaultdict
@@ -35,7 +36,8 @@ def heatmap_series(explanation: Explanation, answer: Answer, model: Model, sourc
     greys, heats = to_bytes(explanation.slices), to_bytes(explanation.maps)
     if exam.info.is_mirrored and exam.info.plane != "sagittal":
         greys, heats, right = greys[..., ::-1], heats[..., ::-1], left
-    size = [side * -(-_LEAST_WIDTH // greys.shape[2]) for side in greys.shape[:0:-1]]
+    zoom = math.ceil(_LEAST_WIDTH / greys.shape[2])
+    size = [zoom * greys.shape[2], zoom * greys.shape[1]]
     caption = _caption(answer, model, sources, size[0])
     images = []
     for number, (grey, heat) in enumerate(zip(greys, heats, strict=True)):

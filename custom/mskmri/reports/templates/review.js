@@ -2,6 +2,7 @@
 const $ = (id) => document.getElementById(id);
 const viewer = new Viewer(document.querySelector(".viewer"));
 const trail = []; // the exams opened before this one
+const unblinded = new Set(); // the exams for which the model's answer has been shown
 let saving = Promise.resolve();
 let info, exams; // from the server
 let current = null; // { id, series, shown, finding, isReady, opinion }
@@ -97,7 +98,8 @@ async function label(finding, value) {
     throw new Error("Give your name first. It is stored with each label.");
   }
   const wasDone = isDone(exam.id);
-  const content = JSON.stringify({ findings: { [findings()[finding][0]]: value }, reader, saw_model: Boolean(exam.opinion) });
+  const saw_model = unblinded.has(exam.id) || Boolean(exams[exam.id].labels.final?.info.history?.some((entry) => entry.saw_model && entry.reader === reader));
+  const content = JSON.stringify({ findings: { [findings()[finding][0]]: value }, reader, saw_model });
   await call("PUT", ["datastore", "label"], { image: exam.id }, form({ label: new File([content], "label.json") }));
   const stored = await call("GET", ["datastore", "label", "info"], { label: exam.id, tag: "final" });
   Object.assign(exams[exam.id], { findings: stored.findings, labels: { final: { info: stored } } });
@@ -183,6 +185,7 @@ async function askModel() {
   const answer = await call("POST", ["infer", model()], { image: exam.id }).catch((error) => ({ message: error.message }));
   if (exam !== current) return;
   exam.opinion = answer.findings ?? (answer.predicted ? { [answer.finding]: answer } : null);
+  if (exam.opinion) unblinded.add(exam.id);
   const line = ([name, { predicted, prediction, threshold }]) => {
     const scores = prediction.slice(1).map((row) => `${row.label} ${row.score.toFixed(2)}`);
     if (threshold !== null) scores.push(`threshold ${threshold.toFixed(2)}`);
@@ -207,7 +210,9 @@ async function showHeat() {
   const params = { finding, as_displayed: true, result_extension: ".nii" };
   if (exam.scored.length > 1) params.heatmap_series = series.name;
   const query = { image: exam.id, output: "image" };
-  const heat = readStack(await call("POST", ["infer", `${model()}_heatmap`], query, form({ params: JSON.stringify(params) })));
+  series.heats ??= {};
+  series.heats[finding] ??= await call("POST", ["infer", `${model()}_heatmap`], query, form({ params: JSON.stringify(params) }));
+  const heat = readStack(series.heats[finding].slice());
   if (exam !== current || series !== exam.series[exam.shown] || finding !== findings()[exam.finding][0]) return;
   const peak = heat.values.reduce((a, b) => Math.max(a, b));
   viewer.slider.value = Math.floor((heat.count * heat.values.indexOf(peak)) / heat.values.length);

@@ -13,7 +13,7 @@ import torch
 from mskmri.config.migration import own_config
 from mskmri.console import log
 from mskmri.datasets.records import LEFT_OUT
-from mskmri.model.decision import operating_points
+from mskmri.model.decision import OPERATING_POINT, operating_points
 from mskmri.model.description import Finding, Training
 from mskmri.model.profile import profile_of
 from mskmri.model.proof import p_against_chance
@@ -22,7 +22,8 @@ from mskmri.model.trained import Model
 from mskmri.networks.classifier import Ensemble
 from mskmri.reports.metrics import Outcomes
 from mskmri.training.job import TrainingJob
-from mskmri.training.publish import dataset_facts, split_rows, validation_summary
+from mskmri.training.provenance import dataset_facts, split_rows
+from mskmri.training.publish import validation_summary
 
 
 def save_ensemble(target: Path, folders: Sequence[Path], outcomes: Sequence[Outcomes], job: TrainingJob) -> None:
@@ -38,8 +39,8 @@ def save_ensemble(target: Path, folders: Sequence[Path], outcomes: Sequence[Outc
     dataset = dataset_facts(job) | {"patients": {"train": patients, "val": []}}
     if earlier and (earlier.description.training.identities, earlier.dataset) == (identities, dataset):
         return
-    keys = ("operating_point", "operating_class", "target_sensitivity")
-    points = operating_points([own.classes for own in outcomes], *(first.description.recipe[key] for key in keys))
+    rule = [first.description.recipe[key] for key in OPERATING_POINT]
+    points = operating_points([own.classes for own in outcomes], *rule)
     findings = []
     for finding, point, own, shortcuts in zip(first.findings, points, outcomes, job.audit.shortcuts, strict=True):
         logits = torch.from_numpy(own.probabilities.clip(1e-12)).log()

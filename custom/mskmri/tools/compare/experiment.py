@@ -18,16 +18,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mskmri import __version__
 from mskmri.config.settings import Kept, keys_kept, parsed
-from mskmri.config.workflows import open_workflow, run_workflow
-from mskmri.console import log
+from mskmri.config.workflows import find_overlay, open_workflow, run_workflow
+from mskmri.console import log, some
 from mskmri.datasets.cache import Entry
 from mskmri.datasets.cohort import Cohort, fit_for_training
-from mskmri.datasets.findings import Labels, with_map
+from mskmri.datasets.findings import with_map
 from mskmri.datasets.splits import stratified_split
 from mskmri.errors import Cause, UserError
-from mskmri.files import digest, read_json, write_json
+from mskmri.files import digest, file_sha256, read_json, write_json
 from mskmri.inference.predict import Prediction
-from mskmri.io.geometry import PLANES
 from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
 from mskmri.reports.analysis import Analysis, outcomes_of
@@ -39,6 +38,7 @@ from mskmri.tools.export.graphs import sample_inputs
 Split = dict[str, list[Entry]]  # "train", "val" and "test"
 READING = ("labels", "findings", "split_shares", *keys_kept(Kept.TABLE))  # they are spent once the splits are fixed
 _ANALYSIS = ("group_by", "readers")
+_CARRYING_OUT = ("device", "num_workers", "slices_per_pass", "cache_dir", "compile")  # these change no result
 _VALIDATION_SHARE = 0.15  # of each fold's training patients, for its best epoch, calibration and threshold
 
 
@@ -76,9 +76,55 @@ class Experiment:
             log.info(f"\n{row.name}{f', {folder.name}' if self.folds else ''}")
             with only_from("run", "experiment"):
                 settings = row.defaults | self.settings | row.settings
-                runs.append(_run(self.bundle, row, folder, part, self.cohort.findings, settings))
+                runs.append(self._run(row, folder, part, settings))
             predictions[folder] = predictions_of(folder, part["test"])
         return runs, predictions
+
+    def _datalist(self, split: Split, plane: str, series: str | None) -> dict[str, list[dict[str, Any]]]:
+        def item(entry: Entry) -> dict[str, Any]:
+            record = replace(entry.record, series=series or entry.record.series)
+            if record.image.parent.name == self.job.settings.plane:  # a row may read another plane, as of MRNet's
+                record.image = record.image.parent.with_name(plane) / record.image.name
+            return record.as_row(self.cohort.findings)
+
+        return {name: [item(entry) for entry in entries] for name, entries in split.items()}
+
+    def _run(self, row: Row, folder: Path, split: Split, settings: Mapping[str, Any]) -> dict:
+        config = ConfigParser.load_config_files([self.bundle / "configs/train.json", *row.overlays]) | settings
+        datalist = self._datalist(split, parsed("plane", config["plane"]), row.settings.get("series"))
+        training = {name: datalist[name] for name in ("train", "val")}
+        base = read_json(find_overlay(config["extends"], self.bundle)) if config.get("extends") else {}
+        recipe = {key: value for key, value in config.items() if key not in _CARRYING_OUT}
+        pixels = [entry.facts.fingerprint for name in training for entry in split[name]]
+        trained_key = digest(__version__, base, recipe, _starting_weights(config, split), training, pixels)
+        scored_key = digest(trained_key, datalist["test"], [entry.facts.fingerprint for entry in split["test"]])
+        state = read_json(path) if (path := folder / "progress.json").exists() else {}
+
+        if state.get("trained") != trained_key:
+            resume = state.get("started") == trained_key
+            if not resume:
+                _remove_checkpoints(folder)
+            write_json(path, {"started": trained_key})
+            write_json(table := folder / "training.json", training)
+            began = time.monotonic()
+            run_workflow(
+                self.bundle, "train", row.overlays, labels=table, output_dir=folder, **{**settings, "resume": resume}
+            )
+            state = {"trained": trained_key, "seconds": time.monotonic() - began} | _cost(folder, split["train"])
+            write_json(path, state)
+            _remove_checkpoints(folder)  # a table's worth of them would fill the disk
+        if state.get("scored") != scored_key:
+            # Every row scores every exam, so that the differences stay paired.
+            write_json(table := folder / "scored.json", {"test": datalist["test"]})
+            options: dict[str, Any] = {"report": False, "allow_overlap": True, "accept": "all"}
+            options |= {"device": settings["device"]} if "device" in settings else {}
+            run_workflow(folder, "evaluate", labels=table, output_dir=folder / "eval", **options)
+            metrics = read_json(folder / "eval/metrics.json")
+            aucs = {name: own.get("auc") for name, own in metrics.get("findings", {}).items()}
+            write_json(path, state := state | {"scored": scored_key, "auc": metrics["auc"], "aucs": aucs})
+        else:
+            log.info("Finished earlier.")
+        return state
 
     def outcomes(self, predictions: Mapping[Path, Sequence[Prediction]]) -> list[Outcomes]:
         """For each finding."""
@@ -129,52 +175,28 @@ def _folds(cohort: Cohort, count: int, seed: int) -> list[Split]:
     return splits
 
 
-def _datalist(
-    split: Split, findings: Sequence[Labels], plane: str, series: str | None
-) -> dict[str, list[dict[str, Any]]]:
-    def item(entry: Entry) -> dict[str, Any]:
-        record = replace(entry.record, series=series or entry.record.series)
-        if record.image.parent.name in PLANES:  # a row may read another of MRNet's planes than the first row does
-            record.image = record.image.parent.with_name(plane) / record.image.name
-        return record.as_row(findings)
+def _starting_weights(config: Mapping[str, Any], split: Split) -> str | None:
+    """What tells them from others of the same name.
 
-    return {name: [item(entry) for entry in entries] for name, entries in split.items()}
+    Raises:
+        UserError: they have learned from an exam that is to be scored.
+    """
+    if not (bundle := parsed("start_from", config.get("start_from"))):
+        file = parsed("pretrained", config.get("pretrained"))
+        return file_sha256(Path(file)) if isinstance(file, str) and Path(file).is_file() else None
+    earlier = Model.in_bundle(bundle)
+    seen = earlier.seen("train") if split["test"] == split["val"] else earlier.seen("train", "val")
+    if known := [entry.record.where for entry in split["test"] if not seen.isdisjoint(entry.facts.fingerprints)]:
+        raise UserError(
+            f"the model in {bundle} has already seen {len(known)} of the exams to be scored ({some(known, 3)}). "
+            "Start from a model of other exams, or leave out start_from."
+        )
+    return earlier.identity
 
 
-def _run(
-    bundle: Path, row: Row, folder: Path, split: Split, findings: Sequence[Labels], settings: Mapping[str, Any]
-) -> dict:
-    config = ConfigParser.load_config_files([bundle / "configs/train.json", *row.overlays]) | settings
-    datalist = _datalist(split, findings, config["plane"], row.settings.get("series"))
-    training = {name: datalist[name] for name in ("train", "val")}
-    trained_key = digest(__version__, config, training, [e.facts.fingerprint for name in training for e in split[name]])
-    scored_key = digest(trained_key, datalist["test"], [entry.facts.fingerprint for entry in split["test"]])
-    state = read_json(path) if (path := folder / "progress.json").exists() else {}
-
-    if state.get("trained") != trained_key:
-        resume = state.get("started") == trained_key
-        for outdated in () if resume else folder.glob("runs/*/*.pt"):
-            outdated.unlink()
-        write_json(path, {"started": trained_key})
-        write_json(table := folder / "training.json", training)
-        began = time.monotonic()
-        run_workflow(bundle, "train", row.overlays, labels=table, output_dir=folder, **{**settings, "resume": resume})
-        state = {"trained": trained_key, "seconds": time.monotonic() - began} | _cost(folder, split["train"])
-        write_json(path, state)
-        for checkpoint in folder.glob("runs/*/*.pt"):  # a table's worth of them would fill the disk
-            checkpoint.unlink()
-    if state.get("scored") != scored_key:
-        # Every row scores every exam, so that the differences stay paired.
-        write_json(table := folder / "scored.json", {"test": datalist["test"]})
-        options: dict[str, Any] = {"report": False, "allow_overlap": True, "accept": "all"}
-        options |= {"device": settings["device"]} if "device" in settings else {}
-        run_workflow(folder, "evaluate", labels=table, output_dir=folder / "eval", **options)
-        metrics = read_json(folder / "eval/metrics.json")
-        aucs = {name: own.get("auc") for name, own in metrics.get("findings", {}).items()}
-        write_json(path, state := state | {"scored": scored_key, "auc": metrics["auc"], "aucs": aucs})
-    else:
-        log.info("Finished earlier.")
-    return state
+def _remove_checkpoints(folder: Path) -> None:
+    for checkpoint in folder.glob("runs/*/*.pt"):
+        checkpoint.unlink()
 
 
 def count_flops(network: torch.nn.Module, *inputs: torch.Tensor) -> int:

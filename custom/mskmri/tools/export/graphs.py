@@ -80,16 +80,17 @@ def write_onnx(path: Path, model: Model) -> None:
     network, inputs = for_export(model.network(), script=False), sample_inputs(model, max(2, slice_counts(model)[0]))
     names, is_study = ["image", "lengths"][: len(inputs)], model.description.reads_whole_study
     marks = type(network) is SliceClassifier and not network.flips  # its one backbone runs once
+    marked = BACKBONE if marks else ()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
             _Assessing(network, marks).eval(),
             inputs,
             path,
             input_names=names,
-            output_names=["logits", "unfamiliarity", *BACKBONE * marks],
+            output_names=["logits", "unfamiliarity", *marked],
             dynamic_axes={"image": {2: "slices"}}
             | ({"lengths": {1: "series"}} if is_study else {})
-            | {name: {0: "slices"} for name in BACKBONE * marks},
+            | {name: {0: "slices"} for name in marked},
             opset_version=OPSET,
             dynamo=False,  # a few seconds, where the newer exporter takes a minute for a ViT
         )

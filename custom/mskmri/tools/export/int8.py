@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,14 +48,13 @@ def _prepared(model: Model, records: Sequence[Record], title: str) -> Iterator[P
 
 class _Samples(quantization.CalibrationDataReader):
     def __init__(self, model: Model, records: Sequence[Record]) -> None:
-        self.exams = _prepared(model, records[:: -(-len(records) // _CALIBRATION_EXAMS)], "Calibrating")
+        self.exams = _prepared(model, records[:: math.ceil(len(records) / _CALIBRATION_EXAMS)], "Calibrating")
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         if (exam := next(self.exams, None)) is None:
             return None
-        planes = [
-            plane[:, :: -(-plane.shape[1] // _CALIBRATION_SLICES)] for plane in exam.image.split(exam.facts.lengths, 1)
-        ]
+        planes = exam.image.split(exam.facts.lengths, 1)
+        planes = [plane[:, :: math.ceil(plane.shape[1] / _CALIBRATION_SLICES)] for plane in planes]
         lengths = {"lengths": np.array([[plane.shape[1] for plane in planes]])} if len(exam.inputs) > 1 else {}
         return {"image": torch.cat(planes, dim=1)[None].numpy(), **lengths}
 

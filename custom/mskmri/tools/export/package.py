@@ -190,6 +190,8 @@ def _lay_out_deploy(folder: Path, model: Model, copy: Path, wheel: Path) -> None
     (folder / "app").mkdir()
     shutil.copyfile(wheel, folder / "app" / wheel.name)
     (folder / "app/__main__.py").write_text(_render("deploy_main.py.txt", wheel=wheel.name))
-    needed = [*wheels.requirements(), *wheels.requirements("deploy"), f"timm=={metadata.version('timm')}"]
+    needed = dict.fromkeys(
+        [*wheels.requirements(), *wheels.requirements("deploy"), f"timm=={metadata.version('timm')}"]
+    )
     (folder / "app/requirements.txt").write_text("".join(f"{line}\n" for line in needed))
     (folder / "app.yaml").write_text(_render("app.yaml", model=model))
