@@ -1,9 +1,12 @@
 """Time to the peer's best validation AUC on brain-halves, with both fine-tuning ConvNeXt-T at 128 pixels.
 
 The peer's exams are prepared, and its time is that of its epochs alone. Ours is from the start of the workflow, with an
-empty cache. One peer has the usual head, and one is given ours.
+empty cache, and with `convnext` and `late_stages`. One peer has the usual head, and one is given ours.
+
+Usage: python -m benchmarks.time_to_auc [SEED]
 """
 
+import sys
 import tempfile
 import time
 from itertools import accumulate, islice
@@ -40,7 +43,7 @@ class Peer(torch.nn.Module):
         return torch.nn.CrossEntropyLoss(), torch.optim.AdamW(groups, 1e-3, weight_decay=0.05, fused=True)
 
 
-def ours(data, folder):
+def ours(data, folder, seed):
     """Each epoch's seconds from the start and validation AUC, and the exams as the network saw them."""
     began, curve = time.perf_counter(), []
     options = {
@@ -49,8 +52,10 @@ def ours(data, folder):
         "cache_dir": folder,
         "image_size": 128,
         "epochs": EPOCHS,
+        "seed": seed,
     }
-    workflow = open_workflow(BUNDLES["knee"], "train", [find_overlay("convnext", BUNDLES["knee"])], **options)
+    overlays = [find_overlay(name, BUNDLES["knee"]) for name in ("convnext", "late_stages")]
+    workflow = open_workflow(BUNDLES["knee"], "train", overlays, **options)
     workflow.trainer.add_event_handler(
         Events.EPOCH_COMPLETED,
         lambda engine: curve.append((time.perf_counter() - began, engine.state.metrics["val_auc"])),
@@ -70,12 +75,13 @@ def shown(curve):
 
 def main():
     silence()
+    seed = int(sys.argv[1]) if sys.argv[1:] else 1  # `late_stages` was chosen with 42
     with tempfile.TemporaryDirectory() as scratch:
-        curve, (train, val) = ours(real_data("brain-halves"), Path(scratch))
+        curve, (train, val) = ours(real_data("brain-halves"), Path(scratch), seed)
     print("Ours:", shown(curve))
     header("Peer's head", "Its best AUC", "Peer (s)", "Ours (s)", "Ratio", "Its epochs")
     for name, patches in (("Maximum over slices", False), ("Ours", True)):
-        torch.manual_seed(42)
+        torch.manual_seed(seed)
         seconds, logits = zip(*islice(peers.epochs(Peer(patches), train, val), EPOCHS), strict=True)
         theirs = list(
             zip(accumulate(seconds), (auc_of(own, torch.cat([y for _, y in val])) for own in logits), strict=True)

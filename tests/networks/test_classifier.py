@@ -145,3 +145,12 @@ def test_components_work_alone_in_any_config():
     features = attention(torch.rand(5, 8, 2, 2)).mean(dim=(2, 3))[None]
     torch.testing.assert_close(head.eval()(features), head.mlp(features.mean(dim=1)))
     assert loss(head(features), torch.tensor([[1]])) > 0
+
+
+@pytest.mark.parametrize(("name", "first_learning"), [("test_resnet", "layer2"), ("test_convnext", "stages.2")])
+def test_frozen_stages_are_the_first_ones(name, first_learning):
+    encoder = mskmri.SliceEncoder(name, image_size=64, pretrained=False, frozen_stages=2)
+    encoder(torch.rand(2, 1, 64, 64)).sum().backward()
+    names = [name for name, _ in encoder.backbone.named_parameters()]
+    start = next(i for i, name in enumerate(names) if name.startswith(first_learning))
+    assert [name for name, own in encoder.backbone.named_parameters() if own.grad is not None] == names[start:]

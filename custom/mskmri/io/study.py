@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from monai.data import MetaTensor
 
 from mskmri.errors import UserError
@@ -102,23 +102,29 @@ def _read_all(readers: Readers) -> list[Volume]:
     """One that is objected to is left out too, unless that would leave none. Copies count once."""
     if len(readers) > MAX_SERIES:
         raise UserError(f"it has {len(readers)} series, past the limit of {MAX_SERIES}. Name some with --series")
-    volumes: dict[bytes, Volume] = {}
+    volumes: list[Volume] = []
     left_out = []
     for name, read in readers:
         if isinstance(volume := _attempt(read), str):
             left_out.append(f"series {name} was left out: {volume}")
             continue
-        volumes.setdefault(hashlib.sha256(volume.voxels.tobytes("A")).digest(), volume)
-        if sum(own.voxels.size for own in volumes.values()) > MAX_VOXELS:
+        if not any(_are_equal(volume.voxels, own.voxels) for own in volumes):
+            volumes.append(volume)
+        if sum(own.voxels.size for own in volumes) > MAX_VOXELS:
             raise UserError(f"its series have more than {MAX_VOXELS:,} voxels in all. Name some with --series")
     if not volumes:
         raise UserError(f"none of its series can be used ({'; '.join(left_out)})")
-    kept = [volume for volume in volumes.values() if not volume.info.objections]
-    for info in [volume.info for volume in volumes.values() if kept and volume.info.objections]:
-        left_out.append(f"series {info.series} was left out: {' and '.join(own.text for own in info.objections)}")
-    for volume in volumes.values():
+    kept = [volume for volume in volumes if not volume.info.objections]
+    for volume in volumes:
+        if kept and (texts := [own.text for own in volume.info.objections]):
+            left_out.append(f"series {volume.info.series} was left out: {' and '.join(texts)}")
         volume.info.left_out = left_out
-    return kept or list(volumes.values())
+    return kept or volumes
+
+
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    """A few voxels settle it for nearly all series that differ."""
+    return np.array_equal(first[::8, ::8], second[::8, ::8]) and np.array_equal(first, second)
 
 
 def every_series(

@@ -12,7 +12,7 @@ COMPONENTS = 128  # directions with a variance of their own; all others share on
 def texture(slices: torch.Tensor) -> torch.Tensor:
     """Slices (N, 1, H, W) -> (N, 32): the brightness in a 4 x 4 grid, and the size of edges at four scales."""
     side = min(int(slices.shape[2]), int(slices.shape[3]))
-    x = F.avg_pool2d(slices, max(1, side // 128))
+    x = F.avg_pool2d(slices, side // 128) if side >= 256 else slices
     features = [F.avg_pool2d(x, [int(x.shape[2]) // 4, int(x.shape[3]) // 4])[:, 0, :4, :4].flatten(1)]
     for _ in range(4):
         for edges in [x[:, :, :, 1:] - x[:, :, :, :-1], x[:, :, 1:] - x[:, :, :-1]]:

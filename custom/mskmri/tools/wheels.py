@@ -25,7 +25,7 @@ _BUNDLE_FILES = (
 )  # fmt: skip
 OVERLAYS = (
     "cached", "classical", "convnext", "cross_entropy", "densenet", "dinov2", "efficientnet", "elnet",
-    "fast", "flips", "gated_attention", "googlenet", "literal", "mobilenet", "mrnet", "mrpyrnet_elnet",
+    "fast", "flips", "gated_attention", "googlenet", "late_stages", "literal", "mobilenet", "mrnet", "mrpyrnet_elnet",
     "mrpyrnet_mrnet", "mrpyrnet_slice_weight", "multi_gpu", "patches", "no_attention", "pavit_literal", "recommended",
     "resnet_space", "slice_transformer", "squared_penalty", "three_planes", "vgg", "vgg_weighted", "whole_study",
 )  # fmt: skip

@@ -76,7 +76,7 @@ class OrientSlices(Transform):
         voxels, affine = geometry.to_display(voxels, affine, display, axis)
         if len(voxels) > MAX_SLICES:
             raise UserError(f"it has {len(voxels)} slices, past the limit of {MAX_SLICES}. Crop it to the joint.")
-        stack = np.array(voxels, dtype=np.float32, order="C")
+        stack = np.require(voxels, np.float32, ["C", "W"])
         info.display, info.fingerprint = Grid(stack.shape, affine), fingerprint(stack)
         oriented = torch.from_numpy(stack)[None]
         if self.mirror and plane and _is_left(info):
@@ -149,7 +149,8 @@ class ResizeSlices(Transform):
 
     def __call__(self, image: torch.Tensor) -> MetaTensor:
         tensor, affine, info = _parts(image)
-        low, high, spacing = min(0, tensor.min().item()), max(1, tensor.max().item()), geometry.spacings(affine)[1:]
+        lowest, highest = tensor.aminmax()
+        low, high, spacing = min(0, lowest.item()), max(1, highest.item()), geometry.spacings(affine)[1:]
         field = self.field_of_view if info is None or info.has_geometry else None
         if field:
             top, left = margins = np.maximum(0, (tensor.shape[-2:] - field / spacing) // 2).astype(int)
