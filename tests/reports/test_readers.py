@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import cohen_kappa_score, roc_curve
 
-from mskmri.reports.metrics import Outcomes, exact_interval, kappa, roc_band, summarise
+from mskmri.reports.intervals import exact_interval
+from mskmri.reports.metrics import Outcomes, kappa, roc_band, summarise
 from mskmri.reports.readers import fleiss_kappa, mcnemar
 from tests.helpers import evaluate, read_rows, refusal, write_arrays, write_rows
 

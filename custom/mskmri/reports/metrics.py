@@ -7,18 +7,17 @@ equal to scikit-learn's.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.stats import binomtest
 
-RESAMPLES = 2000
+from mskmri.reports.intervals import RESAMPLES, exact_interval, percentile_interval, resamples
+
 BINS = 10
 PER_CLASS = ("precision", "recall", "specificity", "f1", "auc", "average_precision")
 _BY_CALL = {"precision": "no", "ppv": "no", "npv": "every"}
-_CELLS_AT_ONCE = 10**6
 
 Key = tuple[str, ...]  # a metric's place in metrics.json
 
@@ -125,39 +124,6 @@ def _all_metrics(outcomes: Outcomes, weights: np.ndarray) -> dict[Key, np.ndarra
     return result
 
 
-def resamples(patients: np.ndarray, count: int = RESAMPLES, seed: int = 0) -> Iterator[np.ndarray]:
-    """Blocks of weights (R, n): how often each exam's patient is drawn."""
-    _, owner = np.unique(patients, return_inverse=True)
-    size, random = owner.max() + 1, np.random.default_rng(seed)
-    block = max(1, _CELLS_AT_ONCE // len(owner))
-    for start in range(0, count, block):
-        yield random.multinomial(size, np.full(size, 1 / size), min(block, count - start))[:, owner].astype(float)
-
-
-def _interval(values: np.ndarray) -> list[float] | None:
-    """None where it would mislead: most resamples lack a class, or nearly all agree, as when nothing was wrong."""
-    defined = values[np.isfinite(values)]
-    if len(defined) < len(values) / 2:
-        return None
-    low, high = np.percentile(defined, [2.5, 97.5]).tolist()
-    return [low, high] if high - low > 1e-9 else None
-
-
-@np.errstate(divide="ignore", invalid="ignore")
-def estimate(metric: Callable[[np.ndarray], np.ndarray], patients: np.ndarray) -> tuple[float | None, list | None]:
-    """A metric of weights, and its interval."""
-    if not len(patients) or not np.isfinite(value := metric(np.ones((1, len(patients))))[0]):
-        return None, None
-    return float(value), _interval(np.concatenate([metric(weights) for weights in resamples(patients)]))
-
-
-def exact_interval(is_right: np.ndarray, patients: np.ndarray) -> list[float]:
-    """Clopper and Pearson's, for a share. Where all exams agree, each patient counts once."""
-    count = len(set(patients)) if is_right.all() or not is_right.any() else len(is_right)
-    low, high = binomtest(round(is_right.mean() * count), count).proportion_ci()
-    return [float(low), float(high)]
-
-
 def _exact_intervals(outcomes: Outcomes) -> dict[Key, Callable[[], list[float] | None]]:
     """For the metrics that have one."""
     labels, predicted, patients, classes = outcomes.labels, outcomes.predicted, outcomes.patients, outcomes.classes
@@ -220,7 +186,7 @@ def summarise(outcomes: Outcomes, count: int = RESAMPLES, seed: int = 0) -> dict
     for key, (value,) in _all_metrics(outcomes, np.ones((1, len(labels)))).items():
         _put(summary, key, float(value) if np.isfinite(value) else None)
         if np.isfinite(value):
-            interval = _interval(np.concatenate([block[key] for block in blocks] or [np.array([np.nan])]))
+            interval = percentile_interval(np.concatenate([block[key] for block in blocks] or [np.array([np.nan])]))
             if interval is None and key in exact and (interval := exact[key]()):
                 summary["exact_intervals"].append(".".join(key))
             _put(intervals, key, interval)
@@ -234,11 +200,11 @@ def summarise(outcomes: Outcomes, count: int = RESAMPLES, seed: int = 0) -> dict
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def paired_test(outcomes: Outcomes, reference: Outcomes, metric: Callable = auc) -> dict[str, Any]:
-    """The difference from `reference` on the same exams, with an interval and a two-sided bootstrap p-value."""
+def paired_test(outcomes: Outcomes, reference: Outcomes) -> dict[str, Any]:
+    """The AUC's difference from `reference` on the same exams, with an interval and a two-sided bootstrap p-value."""
 
     def difference(weights: np.ndarray) -> np.ndarray:
-        return metric(outcomes, weights) - metric(reference, weights)
+        return auc(outcomes, weights) - auc(reference, weights)
 
     value = float(difference(np.ones((1, len(outcomes.labels))))[0])
     if not np.isfinite(value):
@@ -246,7 +212,7 @@ def paired_test(outcomes: Outcomes, reference: Outcomes, metric: Callable = auc)
     drawn = np.concatenate([difference(weights) for weights in resamples(outcomes.patients)])
     rarer = min((drawn <= 1e-12).sum(), (drawn >= -1e-12).sum())
     p = min(1.0, 2 * (rarer + 1) / (np.isfinite(drawn).sum() + 1))
-    return {"difference": value, "interval": _interval(drawn), "p": float(p)}
+    return {"difference": value, "interval": percentile_interval(drawn), "p": float(p)}
 
 
 def with_interval(summary: dict[str, Any], *key: str) -> str:
@@ -254,10 +220,6 @@ def with_interval(summary: dict[str, Any], *key: str) -> str:
     value, interval = summary, summary["intervals"]
     for part in key:
         value, interval = value[part], (interval or {}).get(part)
-    return as_text(value, interval)
-
-
-def as_text(value: Any, interval: Any) -> str:
     if value is None:
         return "undefined"
     return f"{value:.3f} ({interval[0]:.3f} to {interval[1]:.3f})" if interval else f"{value:.3f}"

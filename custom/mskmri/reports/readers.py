@@ -13,7 +13,8 @@ from mskmri.datasets.findings import Labels, class_of
 from mskmri.datasets.records import Record
 from mskmri.datasets.sheets import column_key
 from mskmri.errors import UserError
-from mskmri.reports.metrics import Outcomes, estimate, exact_interval, kappa
+from mskmri.reports.intervals import estimate, exact_interval
+from mskmri.reports.metrics import Outcomes, kappa
 
 MODEL, UNREAD = "model", -1
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from packaging.requirements import Requirement
 from wheel.wheelfile import WheelFile
 
 from mskmri import __version__
-from mskmri.config.settings import PATHS
 from mskmri.config.workflows import BUNDLES
 from mskmri.files import shipped
+from mskmri.tools.export.privacy import shareable
 
 _TAG = "py3-none-any"
 _SOURCES = ("**/*.py", "py.typed", "**/templates/*", "config/format_1/*.json", "tools/compare/sets.json")
@@ -29,7 +27,6 @@ OVERLAYS = (
     "mrpyrnet_mrnet", "mrpyrnet_slice_weight", "multi_gpu", "patches", "no_attention", "pavit_literal", "recommended",
     "resnet_space", "slice_transformer", "squared_penalty", "three_planes", "vgg", "vgg_weighted", "whole_study",
 )  # fmt: skip
-_LOCAL_PATH = re.compile(r"""(?:^|(?<!\+ )["'])(?:/\w|~/|[A-Za-z]:\\)""")
 
 
 def write_wheel(folder: Path, name: str, version: str, files: Mapping[str, bytes], info: Mapping[str, str]) -> Path:
@@ -43,23 +40,6 @@ def write_wheel(folder: Path, name: str, version: str, files: Mapping[str, bytes
         for member, text in {**info, "WHEEL": layout}.items():
             wheel.writestr(f"{wheel.dist_info_path}/{member}", text)
     return path
-
-
-def without_paths(config: Any) -> Any:
-    """A config with null in place of each local path."""
-    if isinstance(config, dict):
-        return {key: without_paths(value) for key, value in config.items()}
-    if isinstance(config, list):
-        return [without_paths(item) for item in config]
-    return None if isinstance(config, str) and _LOCAL_PATH.search(config) else config
-
-
-def shareable(config: dict[str, Any]) -> dict[str, Any]:
-    """A workflow's or an overlay's config, less what says where its user keeps things."""
-    paths = {key: None for key in PATHS if isinstance(config.get(key), str) and config[key][:1] != "$"}
-    paths |= {"output_dir": config["output_dir"]} if config.get("output_dir") in ("eval", "predictions") else {}
-    weights = {"pretrained": True} if isinstance(config.get("pretrained"), str) else {}
-    return without_paths(config | paths | weights)
 
 
 def _shipped_configs() -> dict[str, bytes]:

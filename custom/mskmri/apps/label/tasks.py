@@ -185,8 +185,10 @@ class Uncertainty(ScoringMethod):
         waiting = datastore.get_unlabeled_images()
         random.shuffle(waiting)  # or a study that always fails could use up every request's time
         for id in waiting:
+            if time.monotonic() > deadline:
+                break
             with suppress(UserError):  # an archive cannot give this study now, or it turns out to be two exams
-                if time.monotonic() < deadline and datastore.get_image_info(id).get("uncertainty_of") != versions:
+                if datastore.get_image_info(id).get("uncertainty_of") != versions:
                     value = _uncertainty(trained, datastore.record(id))
                     datastore.update_image_info(id, {"uncertainty": value, "uncertainty_of": versions})
         infos = {id: datastore.get_image_info(id) for id in datastore.get_unlabeled_images()}

@@ -17,7 +17,7 @@ from mskmri.console import log
 from mskmri.outputs import OutputFolder
 from mskmri.reports import pages
 
-ALL = "all"
+ALL = "all"  # for a week. All scanners together are None, since one may have any name
 _LEVEL = 0.01
 _MANY_REFUSED = 0.1
 _STRANGER = 1.5  # times the typical unfamiliarity
@@ -45,7 +45,7 @@ class Tally:
         """With the keys that depart from validation under "marked"."""
         median = float(np.median(self.unfamiliarity)) if self.unfamiliarity else None
         row: dict[str, Any] = {"exams": self.exams, "refused": self.refused, "unfamiliarity": median}
-        row |= {f"refused: {cause}": count for cause, count in self.causes.most_common()}
+        row["causes"] = self.causes.most_common()
         marks = {"refused": self.refused > _MANY_REFUSED * self.exams}
         marks["unfamiliarity"] = bool(median and model["unfamiliarity"] and median > _STRANGER * model["unfamiliarity"])
         for name, usual in model["findings"].items():
@@ -63,15 +63,15 @@ def _week(event: Event) -> str:
 
 
 def drift_rows(audit: Audit) -> list[tuple[Event, list[dict[str, Any]]]]:
-    """For each model, the latest first: a row for each week and scanner, either of which may be `ALL`."""
-    tallies: dict[str, dict[tuple[str, str], Tally]] = defaultdict(lambda: defaultdict(Tally))
+    """For each model, the latest first: a row for each week and scanner, and for all together."""
+    tallies: dict[str, dict[tuple[str, str | None], Tally]] = defaultdict(lambda: defaultdict(Tally))
     for event in audit.latest_results():
         for week in (ALL, _week(event)):
-            for scanner in (ALL, f"{event['scanner'] or 'not stated'} "):  # the space keeps a name apart from ALL
+            for scanner in (None, event["scanner"] or "not stated"):
                 tallies[event["model"]][week, scanner].add(event)
     found = []
     for model in reversed({event["model"]: event for event in audit.all(Kind.MODEL)}.values()):
-        own = sorted(tallies[model["model"]].items(), key=lambda item: (item[0][0], item[0][1] == ALL), reverse=True)
+        own = sorted(tallies[model["model"]].items(), key=lambda item: (item[0][0], item[0][1] is None), reverse=True)
         found.append((model, [{"week": week, "scanner": name} | tally.row(model) for (week, name), tally in own]))
     return found
 
@@ -87,9 +87,11 @@ def write_drift(state_dir: Path, output_dir: Path) -> None:
 def _flat(model: Event, row: dict[str, Any]) -> dict[str, Any]:
     usual = {f"on validation, predicted: {name}": own["called"] for name, own in model["findings"].items()}
     usual["on validation, unfamiliarity"] = model["unfamiliarity"]
-    texts = {"scanner": row["scanner"].strip(), "marked": ", ".join(row["marked"])}
-    return {"model": model["model"]} | row | texts | usual
+    texts = {"scanner": row["scanner"] or ALL, "marked": ", ".join(row["marked"])}
+    causes = {f"refused: {cause}": count for cause, count in row["causes"]}
+    figures = {key: value for key, value in row.items() if key != "causes"}
+    return {"model": model["model"]} | figures | texts | causes | usual
 
 
 def _series(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [row for row in reversed(rows) if row["scanner"] == ALL and row["week"] != ALL]
+    return [row for row in reversed(rows) if row["scanner"] is None and row["week"] != ALL]

@@ -57,6 +57,7 @@ class PooledWriter(EvaluationWriter):
         return self._open(self.fold_of[id(prediction.record)])
 
     def about(self, number: int, scored: Scored) -> dict[str, Any]:
+        """Also collects this finding's rows for `folds.csv` and `doubtful_labels.csv`."""
         finding, folds = self.model.findings[number], []
         for fold in range(1, len(self.bundles) + 1):
             own = [pair for pair in scored if self.fold_of[id(pair[0].record)] == fold]
@@ -84,10 +85,8 @@ class PooledWriter(EvaluationWriter):
         Probabilities would not do: each fold is calibrated on a few exams, whose labels are just as doubtful.
         """
         folds, labels = np.array([(self.fold_of[id(p.record)], answer.label) for p, answer in scored]).T
-        odds, doubts = (
-            logit(np.clip([answer.probabilities for _, answer in scored], 1e-8, 1 - 1e-8)),
-            np.zeros(len(scored)),
-        )
+        odds = logit(np.clip([answer.probabilities for _, answer in scored], 1e-8, 1 - 1e-8))
+        doubts = np.zeros(len(scored))
         for fold, label in set(zip(folds, labels, strict=True)):
             own, rest = (odds[(folds == fold) & side, label] for side in (labels == label, labels != label))
             gap = max(own.mean() - rest.mean(), odds[folds == fold, label].std(), 1e-6)

@@ -24,7 +24,7 @@ from mskmri.model.trained import Model
 from mskmri.outputs import OutputFolder
 from mskmri.reports.metrics import Outcomes, summarise
 from mskmri.tools import wheels
-from mskmri.tools.export import graphs
+from mskmri.tools.export import graphs, privacy
 
 INT8 = "model.int8.onnx"
 _WORKFLOWS = ("train.json", "evaluate.json", "inference.json")
@@ -42,7 +42,7 @@ def export_bundle(
     """Write `models/model.ts`, `models/model.onnx` and `export/`. Nothing is written unless every check passes."""
     model = Model.in_bundle(bundle).require_trained()
     folder, recipe = OutputFolder(bundle), model.description.recipe
-    model.description.recipe = {key: value for key, value in recipe.items() if wheels.without_paths(value) == value}
+    model.description.recipe = {key: value for key, value in recipe.items() if privacy.without_paths(value) == value}
     folder.require_free("models/model.ts", "models/model.onnx", "export/model_card.md")
     if int8:
         from mskmri.tools.export import int8 as quantisation
@@ -115,7 +115,7 @@ def _copy_without_private_parts(model: Model, bundle: Path, copy: Path) -> None:
     (copy / "docs").mkdir(parents=True)
     write_json(copy / "models" / DESCRIPTION, model.description.to_json())
     for name in _WORKFLOWS:
-        config = wheels.shareable(read_json(bundle / "configs" / name))
+        config = privacy.shareable(read_json(bundle / "configs" / name))
         if name in _OUTPUTS and not config["output_dir"]:
             config["output_dir"] = _OUTPUTS[name]
         write_json(copy / "configs" / name, config)
