@@ -14,15 +14,15 @@ from mskmri.io.geometry import PLANES
 SMALL = ["--epochs", "10", "--image_size", "128"]
 SCRATCH = "pretrained=false+epochs=10"  # for backbones whose weights may not be at hand
 ARCHITECTURES = [
-    f"mrnet+{SCRATCH}+learning_rate=3e-4+optimizer#weight_decay=0",
+    "mrnet+pretrained=false+epochs=30+optimizer#weight_decay=0",
     f"mrpyrnet_mrnet+{SCRATCH}",
     f"mrpyrnet_slice_weight+{SCRATCH}+learning_rate=3e-5",
-    f"elnet+{SCRATCH}+plane=sagittal",
-    f"mrpyrnet_elnet+{SCRATCH}+plane=sagittal",
+    "elnet+pretrained=false+epochs=30+plane=sagittal",
+    "mrpyrnet_elnet+pretrained=false+epochs=30+plane=sagittal",
     "resnet_space",
     "vgg_weighted+backbone=resnet18+epochs=10",
-    "gated_attention",
-    "slice_transformer+epochs=10",
+    "gated_attention+epochs=10+start_rate=null",
+    "slice_transformer+epochs=10+start_rate=null",
     "recommended+learning_rate=1e-3+image_size=84",
     "classical",
     "three_planes+fusion=logistic",

@@ -153,6 +153,8 @@ def test_a_findings_classes_come_from_the_named_column(tmp_path):
     assert list(parser["classes"]) == ["no", "yes"]
 
 
-@pytest.mark.parametrize("setting", [{"allow_overlap": True}, {"device": "gpu"}, {"device": "cuda:99"}])
+@pytest.mark.parametrize(
+    "setting", [{"allow_overlap": True}, {"device": "gpu"}, {"device": "cuda:99"}, {"device": "hpu"}]
+)
 def test_inference_names_a_setting_that_cannot_be_meant(knee, binary_data, tmp_path, setting):
     assert f"--{min(setting)} " in refusal(infer, knee, binary_data, tmp_path, **setting)

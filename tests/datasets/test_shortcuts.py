@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -98,7 +99,8 @@ def test_a_site_is_held_out_with_its_patients_and_evaluation_remembers(tmp_path)
     assert [row["exam"] for row in evaluate(bundle, data, tmp_path / "eval")] == held_out
     assert len(evaluate(bundle, data, tmp_path / "eval", test_on="split=test")) == 2
     assert len(evaluate(bundle, data, tmp_path / "eval", split="val")) == list(splits.values()).count("val")
-    assert splits_of(train(bundle, data, tmp_path / "again")) == splits  # without being told again
+    moved = shutil.copytree(data, tmp_path / "moved")
+    assert splits_of(train(bundle, moved, tmp_path / "again")) == splits  # without being told again
     assert not Model.in_bundle(train(bundle, data, tmp_path / "all", test_on="null")).dataset["test_on"]
     assert "holds A, C" in refusal(train, KNEE, data, tmp_path / "other", test_on="site=D")
 

@@ -10,9 +10,11 @@ from mskmri.config.settings import Settings, recipe_of
 from mskmri.console import log
 from mskmri.datasets.findings import classes_in, findings_of, output_names
 from mskmri.datasets.layouts import label_values, own_classes, own_findings
+from mskmri.errors import UserError
 from mskmri.model.building import reads_whole_study
 from mskmri.model.naming import finding_name
 from mskmri.model.trained import Model
+from mskmri.spelling import canonical
 
 
 def adapt_training(
@@ -59,17 +61,22 @@ def _from_folders(settings: Settings, given: Collection[str]) -> dict[str, Any]:
 
 
 def _same_test_split(settings: Settings, given: Collection[str]) -> dict[str, Any]:
-    """A site that an earlier model held out of this dataset stays held out."""
+    """A site that an earlier model held out stays held out, of any table that has it beside others."""
     bundle = Path(settings.start_from or settings.bundle_root)
     if settings.test_on or "test_on" in given or not (bundle / "models/model.json").exists():
         return {}
-    stored = Model.in_bundle(bundle).dataset
-    places = {str(Path(path).resolve()) for path in (settings.dataset_dir, settings.labels) if path}
-    if not stored.get("test_on") or places.isdisjoint([stored.get("folder"), stored["source"]]):
+    if not (test_on := Model.in_bundle(bundle).dataset.get("test_on")):
         return {}
-    held_out = ",".join(f"{column}={value}" for column, value in stored["test_on"].items())
+    try:
+        columns = label_values(settings.dataset_dir, settings.labels, list(test_on))
+    except UserError:  # it has no such column
+        return {}
+    pairs = zip(test_on.values(), columns, strict=True)
+    if not all(set(map(canonical, wanted.split("|"))) < set(map(canonical, cells)) for wanted, cells in pairs):
+        return {}
+    held_out = ",".join(f"{column}={value}" for column, value in test_on.items())
     log.info(f"As for the model in {bundle}, the test split is {held_out}. --test_on null trains on it.")
-    return {"test_on": stored["test_on"]}
+    return {"test_on": test_on}
 
 
 def _own_findings(settings: Settings, given: Collection[str]) -> list[str]:

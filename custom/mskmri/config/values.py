@@ -106,10 +106,12 @@ def shares(value: Any) -> dict[str, float]:
 def device(value: Any) -> Any:
     try:
         named = torch.device(anything(value))
-    except (RuntimeError, TypeError):
-        raise ValueError("cpu, cuda, or a card such as cuda:1") from None
-    if named.type == "cuda" and (named.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"cpu, or one of the {torch.cuda.device_count()} cards that PyTorch finds here")
+        if named.type != "cuda":
+            torch.empty(0, device=named)
+        elif (named.index or 0) >= torch.cuda.device_count():
+            raise RuntimeError("no such card")
+    except Exception:  # each backend that is absent has its own kind
+        raise ValueError("cpu, or a card that PyTorch finds on this machine, such as cuda or cuda:1") from None
     return anything(value)
 
 

@@ -50,7 +50,7 @@ class Cohort:
         skip: bool = False,
     ) -> None:
         if set(shares) != set(SPLITS) or min(shares["train"], shares["val"]) <= 0 or shares["test"] < 0:
-            raise UserError(f"split_shares needs train and val above 0 and test at 0 or more, not {dict(shares)}.")
+            raise UserError("--split_shares needs all three, as in train=0.8,val=0.2,test=0, and only test may be 0.")
         self.listing, self.cache, self.findings, self.classes = listing, cache, findings, output_names(findings)
         self.problems, self.warnings = list(listing.problems), list[str]()
         self.is_split = any(record.split for record in listing.records)

@@ -37,9 +37,10 @@ def hold_out(listing: Listing, test_on: Mapping[str, str]) -> None:
         if not any(cells):
             raise UserError(f"--test_on names {column}, but {listing.source} has no values in such a column.")
         values = {canonical(value) for value in wanted.split("|")}
-        if absent := values - set(map(canonical, cells)):
+        present = set(map(canonical, cells))
+        if absent := [value for value in wanted.split("|") if canonical(value) not in present]:
             values_held = some(sorted(set(filter(None, cells))), 10)
-            raise UserError(f"--test_on {column}={wanted}: no row has {min(absent)}. That column holds {values_held}.")
+            raise UserError(f"--test_on {column}={wanted}: no row has {absent[0]}. That column holds {values_held}.")
         is_held_out = [held and canonical(cell) in values for held, cell in zip(is_held_out, cells, strict=True)]
     if not any(is_held_out):
         raise UserError("no row has all the values of --test_on. Give one column, as in --test_on site=C.")

@@ -34,7 +34,8 @@ def _onnx(path: Path) -> OnnxNetwork:
 def _find(file: str | os.PathLike, bundle: str | os.PathLike | None) -> Path:
     places = [Path(file), *([Path(bundle, file), Path(bundle, "models", file)] if bundle else [])]
     if (path := next((place for place in places if place.is_file()), None)) is None:
-        raise UserError(f"{file}: no such file. `mskmri export` writes it, and it must be run again after training.")
+        export = "mskmri export --int8" if "int8" in Path(file).name else "mskmri export"
+        raise UserError(f"{file}: no such file. `{export}` writes it, and it must be run again after training.")
     if path.suffix not in (".ts", ".onnx"):
         raise UserError(f"{file} is not an exported .ts or .onnx file. Give one, or use a bundle's folder, unzipped.")
     return path

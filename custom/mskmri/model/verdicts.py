@@ -32,7 +32,8 @@ def _verdict(finding: Finding) -> str:
         lines.append(
             f"It is UNPROVEN: on {len(labels)} validation exams, shuffled labels do as well in "
             f"{finding.validation.p_against_chance:.0%} of tries, and proof needs {LEVEL:.1%} or fewer. It can be "
-            "evaluated, but scores nothing else without --accept unproven. Add exams, or train for longer."
+            "evaluated, but scores nothing else without --accept unproven. "
+            + ("Add exams." if finding.validation.auc == 1 else "Add exams, or train for longer.")
         )
     lines.append(f"It predicts {finding.rule}. On validation:")
     for number, name in enumerate(finding.classes):

@@ -81,7 +81,7 @@ def check_dataset(
         for finding, own in zip(cohort.findings, cohort.shortcuts, strict=True):
             log.info(f"{finding.column or 'The label'}: {own or 'too few patients to look for shortcuts'}.")
         cohort.cache.report()
-    log.info(f"Every exam: {output_dir / 'exams.csv'}\nWhat the network will see: {output_dir / 'contact_sheet.png'}")
+    log.info(f"Every exam: {output_dir / 'exams.csv'}\nWhat the network will see: {output_dir / 'contact_sheet*.png'}")
     advice = "a model would learn that in place of the finding, so add exams of every class from each source"
     spoiled = [f"{text}; {advice}" for text in cohort.shortcuts_that_reach(DECIDES)]
     raise_problems(cohort.listing.source or dataset_dir, cohort.problems + spoiled)

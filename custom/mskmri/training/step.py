@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mskmri.training.job import TrainingJob
 
 _STUCK_ABOVE = 0.75  # of the loss of guessing
+_SMALLER_ON_A_CPU = 4  # there, memory that a large pass frees goes back to the system, and is slow to get again
 _CENTRE_WEIGHT = 0.03  # of each exam
 
 Batch = Sequence[dict[str, Any]]
@@ -149,13 +150,10 @@ class PackedStep(Step):
         device, network = engine.state.device, self.job.network
         self.loss = self.loss or FindingsLoss(engine.loss_function, network.sizes, device)
         weight = self.job.batches.exam_weight(engine.state.iteration)
-        if self.slices_per_pass is None:
-            with autocast(device, self.job.precision):
-                self.slices_per_pass = slices_that_fit(network)
-        self.job.speed.recompute_above = self.slices_per_pass
+        self.job.speed.recompute_above = self.slices_per_pass = self.slices_per_pass or self._slices_that_fit(device)
         engine.network.train()
         engine.optimizer.zero_grad()
-        passes, results = list(self._passes(batch, 0 if uses_exam_statistics(network) else self.slices_per_pass)), []
+        passes, results = list(self._passes(batch, device)), []
         for exams in passes:
             packed, labels, lengths = pack(exams, device, self._augment if self.job.augmentation else None)
             with getattr(engine.network, "no_sync", nullcontext)() if exams is not passes[-1] else nullcontext():
@@ -209,8 +207,14 @@ class PackedStep(Step):
         assert self.job.augmentation is not None
         return self.job.augmentation(stack, int(self.job.batches.random(2, item["index"], series).integers(2**31)))
 
-    @staticmethod
-    def _passes(batch: Batch, limit: int) -> Iterator[Batch]:
+    def _slices_that_fit(self, device: torch.device) -> int:
+        with autocast(device, self.job.precision):
+            return slices_that_fit(self.job.network)
+
+    def _passes(self, batch: Batch, device: torch.device) -> Iterator[Batch]:
+        limit = 0 if uses_exam_statistics(self.job.network) else self.job.speed.recompute_above
+        if device.type == "cpu" and self.job.settings.slices_per_pass is None:
+            limit //= _SMALLER_ON_A_CPU
         start = slices = 0
         for end, item in enumerate(batch):
             if end > start and slices + sum(item["lengths"]) > limit:

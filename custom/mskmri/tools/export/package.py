@@ -26,6 +26,7 @@ from mskmri.reports.metrics import Outcomes, summarise
 from mskmri.tools import wheels
 from mskmri.tools.export import graphs, privacy
 
+_NOTHING_WRITTEN = "Nothing was written. Export without --int8."
 INT8 = "model.int8.onnx"
 _WORKFLOWS = ("train.json", "evaluate.json", "inference.json")
 _OUTPUTS = {"evaluate.json": "eval", "inference.json": "predictions"}
@@ -155,13 +156,11 @@ def _accept(cost: dict[str, Any], max_auc_loss: float) -> None:
         f"probability changes by at most {cost['largest_change']:.3f}, and {cost['flipped_decisions']} decisions flip"
     )
     if not cost["auc_float"] - cost["auc"] <= max_auc_loss + 1e-12:
-        raise UserError(
-            f"int8 is refused: {found}. That is more than --max_auc_loss {max_auc_loss:g}; export without --int8."
-        )
+        raise UserError(f"int8 loses more AUC than --max_auc_loss {max_auc_loss:g}: {found}. {_NOTHING_WRITTEN}")
     if cost["newly_unfamiliar"] > 0.02 * cost["exams"]:
         raise UserError(
             f"int8 is refused: it would find {cost['newly_unfamiliar']} of {cost['exams']} validation exams "
-            "unfamiliar that the exact model scores. Export without --int8."
+            f"unfamiliar that the exact model scores. {_NOTHING_WRITTEN}"
         )
     log.info(f"{INT8}: {found}.")
 
