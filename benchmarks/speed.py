@@ -1,6 +1,6 @@
 """`make bench`: ours, the best peers and the plain recipe in turn, at the papers' sizes, on the CPU.
 
-Usage: python -m benchmarks.speed [knee] [shoulder] [recommended] [convnext] [study]
+Usage: python -m benchmarks.speed [knee] [shoulder] [recommended] [convnext] [study] [--only-epochs]
 """
 
 import sys
@@ -42,7 +42,6 @@ def training(name, folder):
     joint, *overlays = JOBS[name]
     data = write_png_exams(folder / "data", SHAPES[joint], ["train"] * TRAIN + ["val"] * VAL)
     model = train(joint, overlays, data, folder, classes="a,b", device="cpu", epochs=1 if overlays else 3)
-    export_bundle(folder / "bundle", int8=True, dataset_dir=data, max_auc_loss=1)
     if overlays:
         return None
     ours, network = min(epoch["seconds"] for epoch in model.description.training.history[1:]), plain.NETWORKS[joint](2)
@@ -111,6 +110,9 @@ def main():
     for name in filter(JOBS.get, names):
         with tempfile.TemporaryDirectory() as scratch:
             epochs += filter(None, [training(name, Path(scratch))])
+            if "--only-epochs" in names:
+                continue
+            export_bundle(Path(scratch, "bundle"), int8=True, dataset_dir=Path(scratch, "data"), max_auc_loss=1)
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # as for users, with no memory left by training
                 predictions.append(fresh.submit(inference, name, Path(scratch)).result())
     print(f"{torch.get_num_threads()} threads. Training is in {mskmri.mixed_precision('cpu')}. Times are seconds.")
