@@ -115,7 +115,8 @@ def main():
             export_bundle(Path(scratch, "bundle"), int8=True, dataset_dir=Path(scratch, "data"), max_auc_loss=1)
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # as for users, with no memory left by training
                 predictions.append(fresh.submit(inference, name, Path(scratch)).result())
-    print(f"{torch.get_num_threads()} threads. Training is in {mskmri.mixed_precision('cpu')}. Times are seconds.")
+    precision = mskmri.mixed_precision("cpu") or torch.float32
+    print(f"{torch.get_num_threads()} threads. Training is in {precision}. Times are seconds.")
     tables = {
         ("Epoch", "Plain", "Peer", "Ours", "Ratio"): epochs,
         ("Exact", "ONNX Runtime", "OpenVINO", "Ours", "Ratio", "Ours, from the files", "Difference"): [
@@ -124,7 +125,8 @@ def main():
         ("Int8", "OpenVINO's default", "Ours, from the files", "Ratio"): [own[1] for own in predictions],
     }
     for columns, rows in tables.items():
-        header(*columns)
+        if rows:
+            header(*columns)
         for cells in rows:
             row(*cells)
     if "study" in names:

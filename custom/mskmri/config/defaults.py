@@ -71,9 +71,12 @@ def _same_test_split(settings: Settings, given: Collection[str]) -> dict[str, An
         columns = label_values(settings.dataset_dir, settings.labels, list(test_on))
     except UserError:  # it has no such column
         return {}
-    pairs = zip(test_on.values(), columns, strict=True)
-    if not all(set(map(canonical, wanted.split("|"))) < set(map(canonical, cells)) for wanted, cells in pairs):
-        return {}
+    for (column, wanted), cells in zip(dict(test_on).items(), columns, strict=True):
+        present = set(map(canonical, cells))
+        values = [value for value in wanted.split("|") if canonical(value) in present]
+        if not 0 < len(values) < len(present):
+            return {}
+        test_on[column] = "|".join(values)
     held_out = ",".join(f"{column}={value}" for column, value in test_on.items())
     log.info(f"As for the model in {bundle}, the test split is {held_out}. --test_on null trains on it.")
     return {"test_on": test_on}

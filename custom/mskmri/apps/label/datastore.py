@@ -47,10 +47,8 @@ class ExamDatastore(Datastore):
         self.label_column = (reading.get("columns") or {}).get("label", "label")
         self.folder = OutputFolder(folder).claim("mskmri")
         self.folder.mkdir(exist_ok=True)
-        self.pictures, self.store = (
-            Pictures(Path(tempfile.gettempdir())),
-            LabelStore(self.folder / "exams", self.findings),
-        )
+        self.pictures = Pictures(Path(tempfile.gettempdir()))
+        self.store = LabelStore(self.folder / "exams", self.findings)
         self._is_migrated = False
         self.catalogue = Catalogue(source, self.folder / "headers.json", self._adopt)
 
