@@ -105,6 +105,17 @@ def test_check_lists_every_exam_and_fails_on_problems(tmp_path, capsys, broken):
     assert ("0001.npy" in capsys.readouterr().err) == broken
 
 
+def test_check_marks_each_exam_that_has_a_problem(tmp_path):
+    data = write_arrays(tmp_path / "data", [0, 1] * 4, SPLITS, patients=[*"abcdefg", "a"])
+    rows = read_rows(data / "labels.csv")
+    rows[1]["label"], rows[2]["split"] = "maybe", "later"
+    write_rows(data / "labels.csv", rows)
+    assert main(["check", str(data), "--bundle", "knee_acl_tslice", "-o", str(tmp_path / "out")]) == 1
+    found = {row["exam"]: row["message"] for row in read_rows(tmp_path / "out/exams.csv") if row["status"] == "problem"}
+    expected = {"0000.npy": "patient a", "0001.npy": "maybe", "0002.npy": "later", "0007.npy": "patient a"}
+    assert found.keys() == expected.keys() and all(expected[name] in found[name] for name in found)
+
+
 def test_an_empty_patient_cell_is_a_problem_and_an_unknown_patient_is_not(tmp_path):
     (problem,) = audit(write_arrays(tmp_path, [0, 1] * 4, SPLITS, patients=["a", "", *"bcde?f"])).problems
     assert "empty in row 3 (0001.npy)," in problem

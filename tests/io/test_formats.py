@@ -162,6 +162,15 @@ def test_a_mask_in_an_exams_folder_is_never_the_image(tmp_path, mask):
     assert "no series is called 't2'" in refusal(read_exam, tmp_path, series="t2")
 
 
+@pytest.mark.parametrize("levels", [2, 12])
+def test_a_mask_of_any_name_is_no_series_of_a_study(tmp_path, levels):
+    np.save(tmp_path / "image.npy", stack())
+    np.save(tmp_path / "Untitled.npy", stack() % levels * 20)
+    (series,) = read_study(tmp_path, "sagittal", rules=SeriesRules())
+    assert (series[0].numpy() == stack()).all()
+    assert series.meta["exam"].left_out == ["series Untitled was left out: it has as few grey values as a mask"]
+
+
 def test_a_side_has_one_spelling(tmp_path):
     np.save(path := tmp_path / "a.npy", stack())
     assert read_exam(path, side="Left").meta["exam"].identity.side == "left"

@@ -34,6 +34,7 @@ from mskmri.io.walk import files_in
 from mskmri.outputs import cache_folder
 
 _PIXELS = "pixels.npz"
+_REVISION = 2  # raised when the same files, within one version, come to give other pixels
 _SAMPLE = 8  # exams, from which the size of the rest is estimated
 
 
@@ -77,7 +78,7 @@ class ExamCache:
         self, preprocessing: Any, settings: Any, cache_dir: str | os.PathLike | None = None, embedded: bool = False
     ) -> None:
         self.preprocessing, self.cache_dir, self.embedded = preprocessing, cache_dir, embedded
-        self.settings = digest(__version__, [field.name for field in fields(Facts)], settings)
+        self.settings = digest(__version__, _REVISION, [field.name for field in fields(Facts)], settings)
         loader = getattr(preprocessing, "transforms", [preprocessing])[0]
         self._paths: Callable[[Path], list[Path]] | None = getattr(loader, "paths", None)
 

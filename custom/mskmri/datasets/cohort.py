@@ -83,6 +83,11 @@ class Cohort:
             self.accepted.update(objection.cause for objection in result.facts.objections)
             (self.entries if result.record.is_labelled else self.unlabelled).append(result)
 
+    def _blame(self, records: Sequence[Record], problem: str) -> None:
+        self.problems.append(problem)
+        for record in records:
+            record.problems += (problem,)
+
     def _list_absentees(self, skip: bool) -> None:
         reasons = [f"{refusal.record.where}: {refusal.reason}" for refusal in self.refusals]
         if reasons and skip and self.entries:
@@ -131,10 +136,11 @@ class Cohort:
         for entry in self._from_headers:
             names = in_table[entry.facts.patient]
             entry.record.patient = min(names) if len(names) == 1 else entry.facts.patient
-        if blank := [e.record.where for e in self.entries if e.record.patient_is_blank and not e.record.patient]:
-            self.problems.append(
-                f"the patient id is empty in {some(blank)}, as under a merged cell that was saved as CSV, so a patient "
-                "could end up in two splits; fill it in, or write ? where it is unknown"
+        if blank := [e.record for e in self.entries if e.record.patient_is_blank and not e.record.patient]:
+            self._blame(
+                blank,
+                f"the patient id is empty in {some([record.where for record in blank])}, as under a merged cell that "
+                "was saved as CSV, so a patient could end up in two splits; fill it in, or write ? where it is unknown",
             )
         if unknown := sum(not entry.record.patient for entry in self.entries):
             which = "each exam is" if unknown == len(self.entries) else f"each of {unknown} exams is"
@@ -200,18 +206,19 @@ class Cohort:
 
         for records in self._sharing(lambda entry: [entry.record.group]):
             if len({record.split for record in records}) > 1:
-                self.problems.append(
+                self._blame(
+                    records,
                     f"patient {records[0].patient} is in more than one split ({places(records)}); "
-                    f"keep each patient in one{self._header_hint}"
+                    f"keep each patient in one{self._header_hint}",
                 )
         copies = []
         for records in self._sharing(lambda entry: entry.facts.fingerprints):
             names = some([record.where for record in records])
             known = {own for record in records for own in record.classes}
             if len({record.split for record in records}) > 1:
-                self.problems.append(f"the same pixels are in more than one split ({places(records)}); keep one copy")
+                self._blame(records, f"the same pixels are in more than one split ({places(records)}); keep one copy")
             elif len(known) > len({finding for finding, _ in known}):
-                self.problems.append(f"{names} have the same pixels and different labels; keep the right one")
+                self._blame(records, f"{names} have the same pixels and different labels; keep the right one")
             else:
                 copies.append(names.replace(", ", " = "))
         if copies:

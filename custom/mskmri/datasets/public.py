@@ -41,7 +41,7 @@ def _add(listing: Listing, record: Record, findings: Sequence[Labels], cells: Se
     try:
         record.labels = [finding(cell) for finding, cell in zip(findings, cells, strict=True)]
     except UserError as error:
-        listing.problems.append(f"{record.where}: {error}")
+        listing.blame(record, str(error))
     if not record.image.exists():
         record.fault = f"no such file: {record.image}; download or unpack it again"
     listing.records.append(record)

@@ -37,6 +37,7 @@ class Record:
     columns: dict[str, str] = field(default_factory=dict)  # the table's whole row, by `column_key`
     own: dict[str, str] = field(default_factory=dict)  # its cells that we do not write ourselves, by their headers
     fault: str | None = None  # why it has no exam to read
+    problems: tuple[str, ...] = ()  # with its row or its split, which would stop training
     row: int | None = None
     yields_to_test: bool = False  # it is left out if its patient has a test exam
     patient_is_blank: bool = False  # in a table that names other rows' patients
@@ -103,6 +104,10 @@ class Listing:
     split: str = "all"  # the one that `records` has been narrowed to
     test_on: str = ""  # what the test split was chosen by, such as `site=C`
     elsewhere: int = 0  # how many that has dropped
+
+    def blame(self, record: Record, problem: str) -> None:
+        record.problems += (problem,)
+        self.problems.append(f"{record.where}: {problem}")
 
     def checked(self) -> Listing:
         if self.source is None:

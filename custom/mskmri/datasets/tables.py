@@ -212,7 +212,8 @@ def read_table(
             value["split"] = _mark(keys["split"], value["split"])
             value["split"], record.yields_to_test = value["split"] or "train", not value["split"]
         faults = _fill(record, value, keys, locate, zip(findings, labels, strict=True), strict=strict)
-        listing.problems += [f"{record.where}: {fault}" for fault in faults]
+        for fault in faults:
+            listing.blame(record, fault)
         if strict and not record.is_labelled and not faults:
             listing.unlabelled.append(record)
         else:

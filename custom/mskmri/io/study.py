@@ -18,6 +18,7 @@ from mskmri.io.volume import MAX_VOXELS, Identity, Volume
 from mskmri.io.walk import files_in
 
 MAX_SERIES = 32
+_MASK_LEVELS = 16  # a volume with no more grey values than this was drawn, not scanned
 
 Readers = list[tuple[str, Callable[[], Volume]]]  # each series' name, and how to read it
 
@@ -114,12 +115,21 @@ def _read_all(readers: Readers) -> list[Volume]:
             raise UserError(f"its series have more than {MAX_VOXELS:,} voxels in all. Name some with --series")
     if not volumes:
         raise UserError(f"none of its series can be used ({'; '.join(left_out)})")
+    if scanned := [volume for volume in volumes if not _is_drawn(volume.voxels)]:
+        drawn = [volume.info.series for volume in volumes if not any(volume is own for own in scanned)]
+        left_out += [f"series {name} was left out: it has as few grey values as a mask" for name in drawn]
+        volumes = scanned
     kept = [volume for volume in volumes if not volume.info.objections]
     for volume in volumes:
         if kept and (texts := [own.text for own in volume.info.objections]):
             left_out.append(f"series {volume.info.series} was left out: {' and '.join(texts)}")
         volume.info.left_out = left_out
     return kept or volumes
+
+
+def _is_drawn(voxels: np.ndarray) -> bool:
+    """A mask can have any name, and would give the label away. A few voxels settle it for a scan."""
+    return all(len(np.unique(part)) <= _MASK_LEVELS for part in (voxels[::4, ::4, ::4], voxels))
 
 
 def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:

@@ -110,11 +110,13 @@ def _row(entry: Entry, cohort: Cohort) -> dict[str, Any]:
     record, facts = entry.record, entry.facts
     labels = [str(finding.written(own)) for finding, own in zip(cohort.findings, record.labels, strict=False)]
     label = {"status": "ok", "label": "|".join(labels)} if record.is_labelled else {"status": "unlabelled"}
+    if record.problems:
+        label["status"] = "problem"
     names = {
         "exam": record.exam,
         "split": record.split,
         "patient_id": record.patient,
-        "message": "; ".join([*facts.notes, *(objection.text for objection in facts.objections)]),
+        "message": "; ".join([*record.problems, *facts.notes, *(objection.text for objection in facts.objections)]),
         "contrast": ", ".join(facts.contrasts),
     }
     return (
