@@ -12,7 +12,7 @@ demo: .venv/ready
 	$(BIN)/mskmri demo
 
 test: .venv/ready
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile  # tiny networks gain little from a second thread
 
 lint: .venv/ready
 	$(BIN)/ruff check .

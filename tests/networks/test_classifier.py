@@ -61,6 +61,7 @@ def test_a_batch_and_a_script_change_no_exams_result(backbone, output, head):
 @torch.no_grad()
 def test_the_fast_encoder_equals_timm(name, monkeypatch):
     monkeypatch.setattr(speed, "WORTH_CONVERTING", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)  # they get uneven shares of the slices
     mean, std = torch.tensor([[0.485, 0.456, 0.3], [0.229, 0.3, 0.2]]).view(2, 3, 1, 1)
     normalisation = [values.flatten().tolist() for values in (mean, std)]
     encoder = mskmri.SliceEncoder(

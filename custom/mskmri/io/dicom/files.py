@@ -78,7 +78,7 @@ def _inflate(file: BinaryIO, meta: FileMetaDataset, stop: Callable[..., bool] | 
 
 
 def read_header(path: Path) -> Dataset:
-    return _parse(path, lambda tag, *_: tag >= _PIXEL_DATA or tag == 0)
+    return _parse(path, lambda tag, *_: not 0 < int(tag) < _PIXEL_DATA)  # pydicom's own tags are slow to compare
 
 
 def read_whole(path: Path, pixel_bytes: int) -> Dataset:
@@ -155,8 +155,8 @@ def identify(path: Path) -> Instance | None:
     passed: list[int] = []
 
     def stop(tag: int, *_: object) -> bool:
-        passed.append(tag)
-        return tag > _INSTANCE_NUMBER or tag == 0
+        passed.append(int(tag))
+        return not 0 < passed[-1] <= _INSTANCE_NUMBER
 
     with suppress(Exception):  # pydicom raises many kinds on a damaged header
         header = _parse(path, stop)
