@@ -27,6 +27,7 @@ JOBS = {
     "convnext": ("knee", "convnext"),
 }
 TRAIN, VAL = 4, 2
+EPOCHS, REPEATS = 5, 12  # the best of so many outlasts the busy spells of a shared processor
 
 
 def train(joint, overlays, data, folder, **options):
@@ -38,16 +39,16 @@ def train(joint, overlays, data, folder, **options):
 
 
 def training(name, folder):
-    """An epoch's row, for a bundle's own recipe. Ours and the peer's are the better of their second and third."""
+    """An epoch's row, for a bundle's own recipe. Ours and the peer's are the best after their first."""
     joint, *overlays = JOBS[name]
     data = write_png_exams(folder / "data", SHAPES[joint], ["train"] * TRAIN + ["val"] * VAL)
-    model = train(joint, overlays, data, folder, classes="a,b", device="cpu", epochs=1 if overlays else 3)
+    model = train(joint, overlays, data, folder, classes="a,b", device="cpu", epochs=1 if overlays else EPOCHS)
     if overlays:
         return None
     ours, network = min(epoch["seconds"] for epoch in model.description.training.history[1:]), plain.NETWORKS[joint](2)
     slow, _ = next(plain.train(network, data / "labels.csv", 1))
     exams = [peers.in_memory(plain.Exams(data / "labels.csv", split, network)) for split in ("train", "val")]
-    peer = min(seconds for seconds, _ in islice(peers.epochs(network, *exams, fused=True), 1, 3))
+    peer = min(seconds for seconds, _ in islice(peers.epochs(network, *exams, fused=True), 1, EPOCHS))
     return name, f"{slow:.1f}", f"{peer:.2f}", f"{ours:.2f}", verdict(peer / ours, 1, unit="x")
 
 
@@ -60,13 +61,10 @@ def inference(name, folder):
     image = result.exam.image[None]
     actions = peers.runtimes(model.backbone, image.shape[2], image.shape[3], folder)
     actions |= {"network": lambda: exact.predictor.network(image), "file": lambda: exact.predict(exam)}
-    seconds = dict(
-        zip([*actions, "int8"], fastest(*actions.values(), lambda: int8.predict(exam), repeats=4), strict=True)
-    )
-    best, shown = (
-        min(seconds["ONNX Runtime"], seconds["OpenVINO, float32"]),
-        {k: f"{v:.3f}" for k, v in seconds.items()},
-    )
+    actions["int8"] = lambda: int8.predict(exam)
+    seconds = dict(zip(actions, fastest(*actions.values(), repeats=REPEATS), strict=True))
+    best = min(seconds["ONNX Runtime"], seconds["OpenVINO, float32"])
+    shown = {key: f"{value:.3f}" for key, value in seconds.items()}
     difference = abs(model.network()(image).softmax(1)[0, 1].item() - result.probabilities["b"])
     title = f"{model.backbone}, {image.shape[2]} x {image.shape[3]}"
     return (
@@ -100,7 +98,8 @@ def study(folder):
         train("knee", ["recommended", "whole_study"], folder / "data", folder, findings=",".join(findings), epochs=1)
     model, exam = mskmri.load(folder / "bundle", accept="all"), write_study(folder / "large", (30, 512, 512), seed=9)
     slices = model.predict(exam).exam.image.transpose(0, 1)
-    whole, alone = fastest(lambda: model.predict(exam), lambda: model.predictor.network.encoder.features(slices))
+    backbone = model.predictor.network.encoder.features
+    whole, alone = fastest(lambda: model.predict(exam), lambda: backbone(slices), repeats=REPEATS // 2)
     return f"A study takes {whole:.2f} s, {whole / alone:.2f} times the backbone's {alone:.2f} s (limit 1.15)."
 
 
