@@ -109,10 +109,11 @@ def test_check_marks_each_exam_that_has_a_problem(tmp_path):
     data = write_arrays(tmp_path / "data", [0, 1] * 4, SPLITS, patients=[*"abcdefg", "a"])
     rows = read_rows(data / "labels.csv")
     rows[1]["label"], rows[2]["split"] = "maybe", "later"
-    write_rows(data / "labels.csv", rows)
+    write_rows(data / "labels.csv", [*rows, rows[3] | {"label": "0"}])
     assert main(["check", str(data), "--bundle", "knee_acl_tslice", "-o", str(tmp_path / "out")]) == 1
     found = {row["exam"]: row["message"] for row in read_rows(tmp_path / "out/exams.csv") if row["status"] == "problem"}
     expected = {"0000.npy": "patient a", "0001.npy": "maybe", "0002.npy": "later", "0007.npy": "patient a"}
+    expected["0003.npy"] = "two labels"
     assert found.keys() == expected.keys() and all(expected[name] in found[name] for name in found)
 
 

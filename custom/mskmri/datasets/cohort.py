@@ -10,7 +10,7 @@ from mskmri.console import aligned, log, some
 from mskmri.datasets.cache import Entry, ExamCache
 from mskmri.datasets.findings import Labels, output_names
 from mskmri.datasets.prepared import Refusal
-from mskmri.datasets.records import LEFT_OUT, SPLITS, Listing, Record, raise_problems
+from mskmri.datasets.records import LEFT_OUT, SPLITS, Listing, Record, blame, raise_problems
 from mskmri.datasets.shortcuts import HELPS, Shortcuts, find_shortcuts
 from mskmri.datasets.splits import linked_groups, stratified_split
 from mskmri.errors import NotAccepted, UserError, bullets
@@ -83,11 +83,6 @@ class Cohort:
             self.accepted.update(objection.cause for objection in result.facts.objections)
             (self.entries if result.record.is_labelled else self.unlabelled).append(result)
 
-    def _blame(self, records: Sequence[Record], problem: str) -> None:
-        self.problems.append(problem)
-        for record in records:
-            record.problems += (problem,)
-
     def _list_absentees(self, skip: bool) -> None:
         reasons = [f"{refusal.record.where}: {refusal.reason}" for refusal in self.refusals]
         if reasons and skip and self.entries:
@@ -137,7 +132,8 @@ class Cohort:
             names = in_table[entry.facts.patient]
             entry.record.patient = min(names) if len(names) == 1 else entry.facts.patient
         if blank := [e.record for e in self.entries if e.record.patient_is_blank and not e.record.patient]:
-            self._blame(
+            blame(
+                self.problems,
                 blank,
                 f"the patient id is empty in {some([record.where for record in blank])}, as under a merged cell that "
                 "was saved as CSV, so a patient could end up in two splits; fill it in, or write ? where it is unknown",
@@ -206,7 +202,8 @@ class Cohort:
 
         for records in self._sharing(lambda entry: [entry.record.group]):
             if len({record.split for record in records}) > 1:
-                self._blame(
+                blame(
+                    self.problems,
                     records,
                     f"patient {records[0].patient} is in more than one split ({places(records)}); "
                     f"keep each patient in one{self._header_hint}",
@@ -216,9 +213,13 @@ class Cohort:
             names = some([record.where for record in records])
             known = {own for record in records for own in record.classes}
             if len({record.split for record in records}) > 1:
-                self._blame(records, f"the same pixels are in more than one split ({places(records)}); keep one copy")
+                blame(
+                    self.problems,
+                    records,
+                    f"the same pixels are in more than one split ({places(records)}); keep one copy",
+                )
             elif len(known) > len({finding for finding, _ in known}):
-                self._blame(records, f"{names} have the same pixels and different labels; keep the right one")
+                blame(self.problems, records, f"{names} have the same pixels and different labels; keep the right one")
             else:
                 copies.append(names.replace(", ", " = "))
         if copies:

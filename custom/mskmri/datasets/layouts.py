@@ -11,7 +11,7 @@ from typing import Any
 from mskmri.datasets import public, sheets, tables
 from mskmri.datasets.findings import Labels, with_map
 from mskmri.datasets.folders import class_names, exams_in, list_class_folders
-from mskmri.datasets.records import Listing, Record
+from mskmri.datasets.records import Listing, Record, blame
 from mskmri.datasets.splits import hold_out
 from mskmri.errors import UserError
 from mskmri.spelling import canonical
@@ -145,9 +145,8 @@ def _drop_repeats(listing: Listing, findings: Sequence[Labels]) -> None:
             ("patients", [canonical(own.patient) for own in (first, record) if own.patient]),
         ):
             if len(given := list(dict.fromkeys(map(str, filter(None, values))))) > 1:
-                listing.problems.append(
-                    f"{first.where} and {record.where} are one exam with two {what} ({', '.join(given)}); keep one"
-                )
+                problem = f"{first.where} and {record.where} are one exam with two {what} ({', '.join(given)})"
+                blame(listing.problems, [first], f"{problem}; keep one")
         first.labels = [later if own is None else own for own, later in pairs]
     listing.records = list(kept.values())
     _name_sides(listing.records)

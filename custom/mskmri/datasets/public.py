@@ -8,7 +8,7 @@ from pathlib import Path
 from mskmri.datasets import sheets
 from mskmri.datasets.findings import Labels
 from mskmri.datasets.folders import holding
-from mskmri.datasets.records import Listing, Record
+from mskmri.datasets.records import Listing, Record, blame
 from mskmri.errors import UserError
 
 MRNET_TASKS = ("acl", "meniscus", "abnormal")
@@ -41,7 +41,7 @@ def _add(listing: Listing, record: Record, findings: Sequence[Labels], cells: Se
     try:
         record.labels = [finding(cell) for finding, cell in zip(findings, cells, strict=True)]
     except UserError as error:
-        listing.blame(record, str(error))
+        blame(listing.problems, [record], f"{record.where}: {error}")
     if not record.image.exists():
         record.fault = f"no such file: {record.image}; download or unpack it again"
     listing.records.append(record)

@@ -105,15 +105,18 @@ class Listing:
     test_on: str = ""  # what the test split was chosen by, such as `site=C`
     elsewhere: int = 0  # how many that has dropped
 
-    def blame(self, record: Record, problem: str) -> None:
-        record.problems += (problem,)
-        self.problems.append(f"{record.where}: {problem}")
-
     def checked(self) -> Listing:
         if self.source is None:
             raise UserError("no dataset was given. Add --dataset_dir with the folder of your exams.")
         raise_problems(self.source, self.problems)
         return self
+
+
+def blame(problems: list[str], records: Sequence[Record], problem: str) -> None:
+    """List a problem, and note it on each of the exams that it is about."""
+    problems.append(problem)
+    for record in records:
+        record.problems += (problem,)
 
 
 def raise_problems(source: Path | str, problems: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from mskmri.datasets.findings import Labels
 from mskmri.datasets.join import join, narrow
-from mskmri.datasets.records import Listing, Record, parse_split, split_named
+from mskmri.datasets.records import Listing, Record, blame, parse_split, split_named
 from mskmri.datasets.sheets import COLUMNS, SURPLUS, Rows, column_key, read_rows
 from mskmri.errors import UserError
 from mskmri.io import vocabulary
@@ -213,7 +213,7 @@ def read_table(
             value["split"], record.yields_to_test = value["split"] or "train", not value["split"]
         faults = _fill(record, value, keys, locate, zip(findings, labels, strict=True), strict=strict)
         for fault in faults:
-            listing.blame(record, fault)
+            blame(listing.problems, [record], f"{record.where}: {fault}")
         if strict and not record.is_labelled and not faults:
             listing.unlabelled.append(record)
         else:
