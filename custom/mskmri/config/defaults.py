@@ -65,13 +65,14 @@ def _same_test_split(settings: Settings, given: Collection[str]) -> dict[str, An
     bundle = Path(settings.start_from or settings.bundle_root)
     if settings.test_on or "test_on" in given or not (bundle / "models/model.json").exists():
         return {}
-    if not (test_on := Model.in_bundle(bundle).dataset.get("test_on")):
+    if not (earlier := Model.in_bundle(bundle).dataset.get("test_on")):
         return {}
     try:
-        columns = label_values(settings.dataset_dir, settings.labels, list(test_on))
+        columns = label_values(settings.dataset_dir, settings.labels, list(earlier))
     except UserError:  # it has no such column
         return {}
-    for (column, wanted), cells in zip(dict(test_on).items(), columns, strict=True):
+    test_on = {}
+    for (column, wanted), cells in zip(earlier.items(), columns, strict=True):
         present = set(map(canonical, cells))
         values = [value for value in wanted.split("|") if canonical(value) in present]
         if not 0 < len(values) < len(present):

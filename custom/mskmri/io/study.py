@@ -115,9 +115,11 @@ def _read_all(readers: Readers) -> list[Volume]:
             raise UserError(f"its series have more than {MAX_VOXELS:,} voxels in all. Name some with --series")
     if not volumes:
         raise UserError(f"none of its series can be used ({'; '.join(left_out)})")
-    if scanned := [volume for volume in volumes if not _is_drawn(volume.voxels)]:
-        drawn = [volume.info.series for volume in volumes if not any(volume is own for own in scanned)]
-        left_out += [f"series {name} was left out: it has as few grey values as a mask" for name in drawn]
+    scanned, drawn = list[Volume](), list[Volume]()
+    for volume in volumes:
+        (drawn if _is_drawn(volume.voxels) else scanned).append(volume)
+    if scanned:
+        left_out += [f"series {own.info.series} was left out: it has as few grey values as a mask" for own in drawn]
         volumes = scanned
     kept = [volume for volume in volumes if not volume.info.objections]
     for volume in volumes:
